@@ -1,0 +1,83 @@
+"""What the harness needs of a dataset and of its loader, whatever the files look like."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sharding.plan import Draw, Ids
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Split = Literal["train", "test"]
+
+
+@dataclass(frozen=True)
+class Crop:
+    """Which part of an image a loader cuts and resizes to `size` × `size`.
+
+    whole   all of it, as one view, whatever the draw's keys
+    random  a random box for each key: a share `area` of the image, with an aspect between 3/4 and 4/3
+    squash  the middle 7/8 of each side (DER: resize to 256 × 256, cut 224)
+    centre  the middle square, 7/8 of the shorter side (resize the shorter side to 256, cut 224)
+    """
+
+    kind: Literal["whole", "random", "squash", "centre"]
+    size: int
+    area: tuple[float, float] = (0.08, 1.0)
+
+
+@dataclass(frozen=True)
+class LoaderOptions:
+    workers: int = 1  # decoding threads of this rank
+    pin_memory: bool = False
+    cache_dir: Path | None = None  # a node-local folder for copies of shards; None reads local shards in place
+    cache_bytes: int = 200 * 10**9
+
+
+@dataclass(frozen=True)
+class Needs:
+    """All that the ranks will fetch during one task."""
+
+    new: Ids  # training images of the task's own classes
+    exemplars: Ids  # training images kept from earlier tasks
+    held_out: Ids  # images to evaluate on: those of every class seen so far
+    held_out_split: Split = "test"
+
+
+class Loader(ABC):
+    """Fetches exactly what it is asked for. It never shuffles or shards, and keeps no state that a resume needs."""
+
+    def stage(self, needs: Needs) -> None:  # noqa: B027 - most loaders read in place
+        """Bring a task's images near. Every rank calls it, off the main thread; it may take long, and uses no collective."""
+
+    @abstractmethod
+    def fetch(self, split: Split, crop: Crop, draws: Iterable[Draw]) -> Generator["Tensor", None, None]:
+        """For each draw, in order, its RGB pixels: uint8 [views, n, size, size, 3]. Only a random crop has views > 1.
+
+        A draw may be empty, and draws differ in length. `draws` is lazy and long, and is read a little ahead. The
+        caller owns each tensor. Closing the generator stops all work on it.
+        """
+
+    def close(self) -> None:  # noqa: B027 - most loaders hold nothing between fetches
+        """Release files and threads."""
+
+
+class Dataset(ABC):
+    """A labelled image set. A sample's id is its index in its split, and is the same in every packed format."""
+
+    class_names: list[str]
+    labels: dict[Split, NDArray[np.int32]]  # by sample id; an index into class_names
+    fingerprint: str  # changes with the content, not with the location
+    details: dict[str, Any]  # for the results: "format", "max_side" (None unless resized) and "skipped"
+
+    def check(self, split: Split, ids: Ids) -> None:  # noqa: B027 - packed and in-memory data were checked when read
+        """Refuse, by name, any of these images that could not be loaded. Called before training starts."""
+
+    @abstractmethod
+    def loader(self, options: LoaderOptions) -> Loader: ...

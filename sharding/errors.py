@@ -1,0 +1,15 @@
+"""The error that every layer raises for input it will not take."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """The user's input was refused. The message names the cause and the remedy; `cil` prints it and exits with 2."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence naming the known word nearest to a misspelt one, or all of them if none is near."""
+    known = sorted(known)
+    close = difflib.get_close_matches(word, known, n=1, cutoff=0.7)
+    return f"Did you mean {close[0]}?" if close else f"Choose from: {', '.join(known)}."
