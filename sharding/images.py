@@ -39,11 +39,15 @@ class Header(NamedTuple):
     plain: bool  # upright, and grey or RGB: every decoder makes the same picture of it
 
 
+def too_large(name: str) -> BadImageError:
+    return BadImageError(name, f"is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+
+
 def read_file(path: str | os.PathLike[str]) -> bytes:
     try:
         with Path(path).open("rb", buffering=0) as file:
             if os.fstat(file.fileno()).st_size > MAX_FILE_BYTES:
-                raise BadImageError(str(path), f"is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
+                raise too_large(str(path))
             return file.readall()
     except OSError as error:
         raise BadImageError(str(path), f"cannot be read ({error.strerror})") from error

@@ -17,7 +17,7 @@ from sharding.dataset import Loader, LoaderOptions, Split
 from sharding.errors import InputError
 from sharding.images import BadImageError
 from sharding.plan import Ids
-from sharding.source import Source, usable_cores
+from sharding.source import Source
 from sharding.storage import digest
 
 # Parquet gives up its rows only a group at a time, so training needs them all in memory.
@@ -59,7 +59,7 @@ class ParquetSource(Source):
         self.labels = {split: labels.astype(np.int32) for split, labels in values.items()}
         self.details = {"format": "parquet", "max_side": None, "skipped": 0}
         self._bytes, self._lock = sum(group_bytes), threading.Lock()
-        groups_held = None if self._bytes <= MAX_TRAINING_BYTES else 2 * usable_cores()
+        groups_held = None if self._bytes <= MAX_TRAINING_BYTES else 4
         self._group = lru_cache(groups_held)(self._read_group)
         firsts = [self._cell(split, 0) for split, labels in self.labels.items() if len(labels)]
         self.fingerprint = digest(names, *self.labels.values(), group_bytes, *firsts)

@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 from filelock import FileLock, Timeout
+from numpy.typing import NDArray
 
 from sharding import images
 from sharding.dataset import Dataset, Loader, LoaderOptions, Split
@@ -79,10 +80,10 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def require_every_class(dataset: Dataset, where: object) -> None:
+def require_every_class(class_names: list[str], by_split: dict[Split, NDArray[np.int32]], where: str) -> None:
     """Refuse labels that name no class, and a class that one split lacks."""
-    classes = len(dataset.class_names)
-    for split, labels in dataset.labels.items():
+    classes = len(class_names)
+    for split, labels in by_split.items():
         if not len(labels):
             raise InputError(f"{where} has no {split} images. Give a dataset with both splits filled.")
         if labels.min() < 0 or labels.max() >= classes:
@@ -90,7 +91,7 @@ def require_every_class(dataset: Dataset, where: object) -> None:
             raise InputError(
                 f"{where} has the {split} label {label}, but labels go from 0 to {classes - 1}. Correct it."
             )
-        missing = [dataset.class_names[label] for label in np.flatnonzero(np.bincount(labels, minlength=classes) == 0)]
+        missing = [class_names[label] for label in np.flatnonzero(np.bincount(labels, minlength=classes) == 0)]
         if missing:
             listed = ", ".join(missing[:5]) + (f" and {len(missing) - 5} more" if len(missing) > 5 else "")
             raise InputError(
