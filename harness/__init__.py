@@ -1,0 +1,32 @@
+"""Class-incremental experiments: `run` one, `load_model` its result, or use `losses` in a loop of your own."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from harness import losses as losses
+    from harness.api import load_model as load_model
+    from harness.api import run as run
+    from harness.errors import Interrupted as Interrupted
+    from harness.errors import RunError as RunError
+    from sharding.errors import InputError as InputError
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "run": "harness.api",
+    "load_model": "harness.api",
+    "Interrupted": "harness.errors",
+    "RunError": "harness.errors",
+    "InputError": "sharding.errors",
+}
+__all__ = ["InputError", "Interrupted", "RunError", "load_model", "losses", "run"]
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, so that the command line can catch signals, and print help, before it pays for importing torch.
+    if name == "losses":
+        return importlib.import_module("harness.losses")
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name]), name)
+    raise AttributeError(f"module 'harness' has no attribute {name!r}")

@@ -1,0 +1,7 @@
+about: One network and no memory, the floor
+extends: replay
+class: harness.methods.replay:Finetune
+all:
+  train: {epochs: 80, milestones: [40, 70]}
+mini:
+  train: {epochs: 15, milestones: []}

@@ -1,0 +1,83 @@
+"""The Python entry points."""
+
+import os
+from collections.abc import Mapping
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness import signals
+from harness.config import Config, load_config
+from harness.experiment import Experiment
+from harness.forecast import forecast
+from harness.models.network import Network
+from harness.progress import Meter
+from harness.saved import load_method
+from harness.storage.folder import RunWriter, check_same_data, check_same_experiment, read_results
+from harness.training.bank import bank_folder, check_room
+from harness.training.control import Control
+from harness.training.runtime import start_runtime
+from harness.workbench import Workbench, checked_benchmark, configured_dataset
+from sharding.collectives import gather_objects
+from sharding.errors import InputError
+
+PathLike = str | os.PathLike[str]
+
+
+def run(config: PathLike | Config, out: PathLike, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Run or continue the experiment of a preset or YAML file in the folder `out`, and return its results.
+
+    Under `torchrun`, call it on every rank. It raises `InputError` for refused input, `Interrupted` when a signal has
+    stopped it with a checkpoint saved, and `RunError` when training cannot go on.
+    """
+    with signals.catching(), torch.random.fork_rng(devices=[]), torch.enable_grad():
+        if isinstance(config, Config) and overrides:
+            raise InputError("A resolved Config takes no overrides. Pass them to harness.config.load_config.")
+        resolved = config if isinstance(config, Config) else load_config(config, overrides)
+        return _run(resolved, Path(out).expanduser())
+
+
+def load_model(folder: PathLike, task: int | None = None) -> Network:
+    """The model after `task` (from 0), or after the latest one: a plain module on the CPU, in eval mode.
+
+    It takes normalised images [n, 3, S, S]. Output k scores the class `model.class_names[k]`.
+    """
+    return load_method(Path(folder).expanduser(), task)[0].model.requires_grad_(True).eval()
+
+
+def _finished(config: Config, out: Path) -> dict[str, Any] | None:
+    check_same_experiment(out, config)
+    results = read_results(out)
+    if not results or results["status"] != "complete":
+        return None
+    fingerprint = results["dataset"]["fingerprint"]
+    with suppress(InputError):  # results outlive their data
+        fingerprint = configured_dataset(config).fingerprint
+    check_same_data(out, fingerprint)
+    return results
+
+
+def _run(config: Config, out: Path) -> dict[str, Any]:
+    runtime = start_runtime(config)
+    control, first = Control(runtime, config.checkpoint.every_seconds), runtime.rank == 0
+    finished = control.wait_for(lambda: _finished(config, out) if first else None)
+    if finished := gather_objects(finished, runtime.host_group)[0]:
+        return finished
+
+    benchmark = control.wait_for(lambda: checked_benchmark(config))
+    with ExitStack() as stack:
+        with control.together():
+            expected = forecast(config, benchmark)
+            if expected.bank_bytes:
+                check_room(bank_folder(config.engine.bank_dir), expected.bank_bytes)
+            bench = stack.enter_context(closing(Workbench(config, benchmark, control)))
+        writer = None
+        with control.together():
+            if first:
+                writer = stack.enter_context(closing(RunWriter(out)))
+                check_same_experiment(out, config)  # again, now that no other start can come between
+                check_same_data(out, benchmark.dataset.fingerprint)
+        meter = stack.enter_context(closing(Meter(expected, len(benchmark.tasks), visible=first)))
+        return Experiment(bench, out, writer, meter).run()

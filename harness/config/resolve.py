@@ -1,0 +1,177 @@
+"""From a preset or file, and overrides, to one checked `Config`."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pydantic import ValidationError
+
+from harness import plugins
+from harness.config.files import flatten, read_yaml, shipped_names
+from harness.config.recipes import method_class, recipe
+from harness.config.schema import FORMAT, Config, MethodSettings, Schedule, Section
+from sharding.errors import InputError, suggestion
+
+Settings = dict[str, Any]  # dotted key -> value
+MEMORY_RULES = ("protocol.memory", "protocol.memory_per_class")
+# These say where and how an experiment runs, not what it computes, so they may change between its starts.
+FREE_KEYS = (
+    *("data.path", "data.download", "data.workers", "data.cache_dir", "data.cache_gb"),
+    *("train.log_every", "engine.", "checkpoint.", "wandb.", "format", "preset"),
+)
+
+
+def load_config(source: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Config:
+    """Layer the preset, the method's recipe, the file if `source` is one, and `overrides`; later ones win."""
+    source, given = str(source), _layer(overrides or {})
+    is_file = source not in shipped_names("protocols") and (Path(source).suffix or Path(source).is_file())
+    written = _layer(read_yaml(Path(source).expanduser())) if is_file else {"preset": source}
+    choice = {"preset": "custom", "method.name": "der-contrastive"} | written
+    chosen = choice | given
+    if "format" in written and any(chosen[key] != choice[key] for key in ("preset", "method.name")):
+        written = _own_settings(_validate(written))  # or the old recipe would hide the new one
+
+    found = recipe(str(chosen["preset"]), str(chosen["method.name"]))
+    settings: Settings = {}
+    for layer in found.layers:
+        _apply(settings, layer)
+    stages = {key.split(".")[1] for key in settings if key.startswith("stages.")} | {"first"}
+    for layer in (written, given):
+        _check_keys(layer, found.method_class.Settings, stages)
+        if "train.epochs" in layer:
+            settings |= _scaled_schedules(settings, layer["train.epochs"])
+        _apply(settings, layer)
+    return _validate(_located(settings | {key: chosen[key] for key in ("preset", "method.name")}))
+
+
+def stored_config(path: Path) -> Config:
+    """A run's `config.yaml` as it stands, whatever the presets say today."""
+    settings = _layer(read_yaml(path))
+    if "format" not in settings:
+        raise InputError(f"{path} was not written by cil. Choose another folder, or move that file away.")
+    return _validate(settings)
+
+
+def experiment_settings(config: Config) -> Settings:
+    """The keys that decide the result."""
+    return {key: value for key, value in flatten(config.as_dict()).items() if not key.startswith(FREE_KEYS)}
+
+
+def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
+    """Each key that makes `new` another experiment than `old`, with its two values."""
+    a, b = experiment_settings(old), experiment_settings(new)
+    return {key: (a.get(key), b.get(key)) for key in a | b if a.get(key) != b.get(key)}
+
+
+def _text(value: Any) -> Any:
+    """Python values take the same road as YAML's, so True is no more a number here than `true` is there."""
+    if isinstance(value, list | tuple | range | np.ndarray):
+        return [_text(entry) for entry in value]
+    return None if value is None else str(value)
+
+
+def _layer(settings: Mapping[str, Any]) -> Settings:
+    flat = {"method.name" if key == "method" else key: _text(value) for key, value in flatten(settings).items()}
+    # A section whose lines are all commented out reads as null.
+    return {key: value for key, value in flat.items() if value is not None or key not in Config.model_fields}
+
+
+def _apply(settings: Settings, layer: Settings) -> None:
+    for key, value in layer.items():
+        if key in MEMORY_RULES and value is not None:
+            settings |= dict.fromkeys(MEMORY_RULES)
+        settings[key] = value
+
+
+def _own_settings(config: Config) -> Settings:
+    """What a resolved config changes in its preset and recipe."""
+    epochs = {"train.epochs": config.train.epochs}
+    method = {"method": config.method.name}
+    usual = flatten(load_config(config.preset, method | epochs).as_dict())
+    own = {key: value for key, value in flatten(config.as_dict()).items() if usual.get(key) != value}
+    return _layer(own if load_config(config.preset, method).train.epochs == config.train.epochs else own | epochs)
+
+
+def _scaled_schedules(settings: Settings, epochs: Any) -> Settings:
+    """Every stage's length, warm-up and milestones, in proportion to a new `train.epochs`."""
+    before = _validate(_schedules(settings))
+    factor = _validate({"train.epochs": epochs}).train.epochs / before.train.epochs
+    scaled: Settings = {}
+    for name, schedule in {"train": before.train, **before.stages}.items():
+        prefix, old = "train" if name == "train" else f"stages.{name}", before.schedule(name)
+        length = max(1, round(old.epochs * factor))
+        values = {
+            "epochs": length,
+            "warmup": round(old.warmup * length / old.epochs, 6),
+            "milestones": [round(epoch * length / old.epochs, 6) for epoch in old.milestones],
+        }
+        own = values.keys() if "epochs" in schedule.model_fields_set else schedule.model_fields_set & values.keys()
+        scaled |= {f"{prefix}.{key}": values[key] for key in own}
+    return scaled
+
+
+def _schedules(settings: Settings) -> Settings:
+    return {key: value for key, value in settings.items() if key.startswith(("train.", "stages."))}
+
+
+def _located(settings: Settings) -> Settings:
+    """Paths made absolute, so that the resolved config runs from any directory."""
+    located = dict(settings)
+    for key in ("method.name", "model.backbone"):
+        if isinstance(settings.get(key), str):
+            located[key] = plugins.absolute(settings[key])
+    path = settings.get("data.path")
+    if isinstance(path, str) and path != "demo" and "://" not in path and not path.startswith("pipe:"):
+        located["data.path"] = str(Path(path).expanduser().absolute())
+    return located
+
+
+def _check_keys(layer: Settings, method: type[MethodSettings], stages: set[str]) -> None:
+    known = ["format", "preset", "seed", *(f"method.{key}" for key in method.model_fields)]
+    known += [f"stages.{stage}.{key}" for stage in sorted(stages) for key in Schedule.model_fields]
+    for name, field in Config.model_fields.items():
+        if isinstance(field.default, Section) and name != "method":
+            known += [f"{name}.{key}" for key in type(field.default).model_fields]
+    for key in layer:
+        if key not in known:
+            raise InputError(f"Unknown key {key!r}. {_key_suggestion(key, known)}")
+
+
+def _key_suggestion(key: str, known: list[str]) -> str:
+    section, _, leaf = key.rpartition(".")
+    if inside := [name for name in known if name.startswith(f"{key}.")]:
+        return f"It is a section: set one of its keys, such as {inside[0]}."
+    if misplaced := [name for name in known if name.endswith(f".{leaf}") and not name.startswith("stages.")]:
+        return f"Did you mean {misplaced[0]}?"
+    if (close := suggestion(key, [*known, "method"])).startswith("Did"):
+        return close
+    siblings = [name for name in known if name.rpartition(".")[0] == section]
+    return suggestion(key, siblings if section and siblings else Config.model_fields)
+
+
+def _validate(settings: Settings) -> Config:
+    if str(settings.get("format", FORMAT)) != str(FORMAT):
+        raise InputError(f"This config has format {settings['format']}, and cil reads {FORMAT}. Upgrade cil-harness.")
+    nested: dict[str, Any] = {}
+    for key, value in settings.items():
+        *sections, leaf = key.split(".")
+        target = nested
+        for section in sections:
+            target = target.setdefault(section, {})
+        target[leaf] = value
+    prefix = "method."
+    try:
+        if "method" in nested:
+            nested["method"] = method_class(nested["method"]["name"]).Settings(**nested["method"])
+        prefix = ""
+        return Config(**nested)
+    except ValidationError as error:
+        raise InputError("\n".join(_complaint(prefix, problem) for problem in error.errors())) from None
+
+
+def _complaint(prefix: str, problem: Mapping[str, Any]) -> str:
+    key = prefix + ".".join(part for part in problem["loc"] if isinstance(part, str))
+    reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    return f"{key}={str(problem['input'])[:80]} is not possible: {reason}." if problem["loc"] else f"{reason}."

@@ -1,0 +1,166 @@
+"""Every config key, with its type, range and default. `docs/configuration.md` says what each means."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SerializeAsAny,
+    field_validator,
+)
+
+FORMAT = 1
+
+Share = Annotated[float, Field(ge=0, le=1)]
+Epochs = Annotated[int, Field(ge=1, le=100_000)]
+BatchSize = Annotated[int, Field(ge=1, le=1 << 20)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, validate_default=True)
+
+
+class Data(Section):
+    path: str | None = None
+    download: bool = False
+    train_per_class: PositiveInt | None = None
+    test_per_class: PositiveInt | None = None
+    validation_per_class: NonNegativeInt = 0
+    image_size: Annotated[int, Field(ge=1, le=1024)] = 32
+    workers: Annotated[int, Field(ge=0, le=256)] | None = None
+    cache_dir: str | None = None
+    cache_gb: PositiveFloat = 200
+
+
+class Augment(Section):
+    crop: Literal["pad", "random"] = "pad"
+    padding: Annotated[int, Field(ge=0, le=64)] = 4
+    flip: bool = True
+    brightness: Share = 0
+    contrast: Share = 0
+    saturation: Share = 0
+    randaugment: bool = False
+    supcon: bool = False
+    test_crop: Literal["whole", "squash", "centre"] = "whole"
+    mean: tuple[Share, Share, Share] = (0.485, 0.456, 0.406)
+    std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.229, 0.224, 0.225)
+
+
+class Protocol(Section):
+    dataset: Literal["cifar100", "imagenet100", "imagenet1000", "any"] = "any"
+    subset: Literal["der", "pycil"] = "der"
+    order: int | list[int] | list[str] | str = "natural"
+    classes: PositiveInt | None = None
+    base: NonNegativeInt | None = None
+    increment: PositiveInt | None = None
+    memory: NonNegativeInt | None = None
+    memory_per_class: NonNegativeInt | None = None
+    memories: Annotated[int, Field(ge=1, le=64)] = 1
+
+    @field_validator("order", mode="plain")
+    @classmethod
+    def _name_seed_or_list(cls, order: Any) -> Any:
+        if isinstance(order, list):
+            numbers = all(str(entry).isdecimal() and str(int(entry)) == str(entry) for entry in order)
+            return [int(entry) if numbers else str(entry) for entry in order]
+        if not isinstance(order, int | str):
+            raise ValueError("should be the name of an order, a seed, or a list of classes")
+        return int(order) if str(order).isdecimal() else str(order)
+
+
+class Model(Section):
+    backbone: str = "resnet"
+    width: Annotated[int, Field(ge=1, le=512)] = 64
+    blocks: Annotated[int, Field(ge=1, le=64)] | None = None
+    stem: Literal["auto", "cifar", "cifar-strided", "imagenet", "imagenet-3x3"] = "auto"
+    zero_init: bool = True
+    batch_norm: Literal["global", "per-rank"] = "global"
+
+
+class MethodSettings(Section):
+    """The keys under `method.`. A method adds its own in a subclass."""
+
+    name: str = "der-contrastive"
+
+
+class Schedule(Section):
+    """How one stage is optimised. `warmup` and `milestones` are in epochs."""
+
+    epochs: Epochs = 170
+    batch_size: BatchSize = 128
+    drop_last: bool = False
+    optimizer: Literal["sgd", "adamw"] = "sgd"
+    lr: PositiveFloat = 0.1
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    weight_decay: NonNegativeFloat = 5e-4
+    clip: NonNegativeFloat = 0
+    warmup: NonNegativeFloat = 0
+    warmup_from: NonNegativeFloat | None = None
+    decay: Literal["milestones", "cosine", "cosine-by-epoch"] = "milestones"
+    milestones: list[NonNegativeFloat] = []
+    final_lr: NonNegativeFloat = 0
+
+
+class Train(Schedule):
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    log_every: PositiveInt = 20
+
+
+class Engine(Section):
+    zero_stage: Annotated[int, Field(ge=0, le=2)] = 0
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    tuned: bool = True
+    compile: bool | None = None
+    cuda_graphs: bool | None = None
+    frozen: Literal["loop", "streams", "grouped"] = "loop"
+    recompute: bool = False
+    bank_dir: str | None = None
+    timeout_seconds: Annotated[float, Field(ge=1, le=86_400)] = 600
+
+
+class Checkpoint(Section):
+    every_seconds: NonNegativeFloat = 300
+
+
+class Wandb(Section):
+    # Other YAML readers turn a bare `off` into false before it gets here, and W&B's own word is "disabled".
+    mode: Annotated[
+        Literal["off", "offline", "online"],
+        BeforeValidator(lambda mode: "off" if str(mode).lower() in ("false", "disabled") else mode),
+    ] = "off"
+    project: str = "cil-harness"
+    entity: str | None = None
+    group: str | None = None
+    name: str | None = None
+
+
+class Config(Section):
+    format: int = FORMAT
+    preset: str = "custom"
+    seed: Annotated[int, Field(ge=0, lt=1 << 63)] = 1993
+    data: Data = Data()
+    augment: Augment = Augment()
+    protocol: Protocol = Protocol()
+    model: Model = Model()
+    method: SerializeAsAny[MethodSettings] = MethodSettings()
+    train: Train = Train()
+    stages: dict[str, Schedule] = {}  # a stage's keys that are not set follow `train`
+    engine: Engine = Engine()
+    checkpoint: Checkpoint = Checkpoint()
+    wandb: Wandb = Wandb()
+
+    def schedule(self, stage: str = "train") -> Schedule:
+        """The `train` schedule, changed by what `stages.<stage>` sets."""
+        own = self.stages[stage].model_dump(exclude_unset=True) if stage in self.stages else {}
+        return Schedule(**(self.train.model_dump(include=set(Schedule.model_fields)) | own))
+
+    def as_dict(self) -> dict[str, Any]:
+        """Plain data, as in a run's `config.yaml`."""
+        stages = {name: stage.model_dump(mode="json", exclude_unset=True) for name, stage in self.stages.items()}
+        return self.model_dump(mode="json") | {"stages": stages}

@@ -1,0 +1,29 @@
+"""The crops and augmentation that a config asks for."""
+
+from harness.config.schema import Config
+from sharding.augment import Augmentation
+from sharding.dataset import Crop
+
+
+def training_crop(config: Config) -> Crop:
+    if config.augment.supcon:
+        return Crop("random", config.data.image_size, area=(0.2, 1.0))
+    return Crop("whole" if config.augment.crop == "pad" else "random", config.data.image_size)
+
+
+def evaluation_crop(config: Config) -> Crop:
+    return Crop(config.augment.test_crop, config.data.image_size)
+
+
+def augmentation(config: Config, randaugment: bool = False) -> Augmentation:
+    own = config.augment
+    return Augmentation(
+        own.mean,
+        own.std,
+        padding=own.padding if training_crop(config).kind == "whole" else 0,
+        flip=own.flip,
+        jitter=(0.4, 0.4, 0.4, 0.1) if own.supcon else (own.brightness, own.contrast, own.saturation, 0.0),
+        jitter_probability=0.8 if own.supcon else 1.0,
+        greyscale_probability=0.2 if own.supcon else 0.0,
+        randaugment=randaugment or own.randaugment,
+    )

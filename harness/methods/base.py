@@ -1,0 +1,54 @@
+"""The interface between a method and the trainer."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from harness.config.schema import Config, MethodSettings, Schedule
+from harness.methods.phases import Phases
+from harness.models.network import Network
+from harness.protocol import Task, TaskData
+
+
+class Method(nn.Module):
+    """A method grows its modules in `expand` and describes a task's training in `stages`.
+
+    Its whole state is its `state_dict`. To resume, the trainer calls `expand` for each task so far, runs `stages` up to
+    the saved phase without training, and loads that state. So create modules, parameters and buffers only in
+    `__init__` and `expand`, and keep there whatever a later phase depends on. torch's generator is seeded for both.
+    """
+
+    Settings: ClassVar[type[MethodSettings]] = MethodSettings
+    recipe: ClassVar[str] = "replay"  # the shipped method whose settings a user's own class starts from
+    defaults: ClassVar[Mapping[str, Any]] = {}  # and the keys that it changes in them
+    uses_memory: ClassVar[bool] = True
+    sees_past: ClassVar[bool] = False  # gets all earlier training images: only for bounds and analyses
+
+    model: Network  # all that is used at test time
+    task: Task  # the current one
+
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config = config
+        self.settings: Any = config.method
+
+    def expand(self, task: Task) -> None:
+        """Add the task's modules. Called on the CPU, with no data."""
+        raise NotImplementedError
+
+    def stages(self, task: Task, data: TaskData) -> Phases:
+        """Yield the task's phases. Code after a `yield` runs when that phase is done."""
+        raise NotImplementedError
+
+    def scores(self, images: Tensor, frozen: Tensor | None) -> dict[str, Tensor]:
+        """Named scores to evaluate. "accuracy" is the headline; a name ending in "_task" scores tasks, not classes."""
+        return {"accuracy": self.model(images, frozen)}
+
+    def measurements(self) -> dict[str, Any]:
+        """Figures to record after each task, as plain data."""
+        return {}
+
+    def schedule(self) -> Schedule:
+        """The main stage's: `train`, and on the first task whatever `stages.first` changes."""
+        return self.config.schedule("train" if self.task.index else "first")

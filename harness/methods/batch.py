@@ -1,0 +1,97 @@
+"""One rank's part of a global batch, with the means to reach the rest of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from sharding import collectives
+from sharding.randomness import Keys, uniform
+from sharding.transfer import to_device
+
+
+def _no_teacher(images: Tensor) -> Tensor:
+    raise RuntimeError("This stage has no teacher. Pass one as Stage(teacher=...).")
+
+
+@dataclass
+class Batch:
+    """Rows are this rank's images in their first view, then in their second. A rank may have no rows at all.
+
+    Every rank knows all ranks' labels from the plan, so nothing here waits for the device or for a row count.
+    """
+
+    images: Tensor  # [rows, 3, S, S], normalised
+    views: int
+    old_classes: int
+    rank_labels: list[NDArray[np.int64]]  # the labels of each rank's rows
+    keys: Keys  # [rows]
+    key: int  # of the step
+    frozen: Tensor | None = None  # [rows, k * d], the features of the stage's frozen extractors
+    teacher: Callable[[Tensor], Tensor] = _no_teacher  # the stage's teacher, without gradients, on the fast path
+    chance: dict[str, float] = field(default_factory=dict)  # what a named loss equals when nothing has been learned
+
+    @cached_property
+    def counts(self) -> list[int]:
+        return [len(labels) for labels in self.rank_labels]
+
+    @cached_property
+    def all_labels(self) -> Tensor:
+        """The labels of all ranks' rows, in the order of `gather`."""
+        return self.tensor(np.concatenate(self.rank_labels))
+
+    @cached_property
+    def labels(self) -> Tensor:
+        return self.own(self.all_labels)
+
+    @cached_property
+    def is_new(self) -> Tensor:
+        return self.labels >= self.old_classes
+
+    @cached_property
+    def memory_rows(self) -> Tensor:
+        """The indices of this rank's rows of old classes."""
+        return self.tensor(np.flatnonzero(self.rank_labels[collectives.rank()] < self.old_classes))
+
+    @cached_property
+    def memory_counts(self) -> list[int]:
+        return [int((labels < self.old_classes).sum()) for labels in self.rank_labels]
+
+    def first_views(self, views: int) -> slice:
+        """The rows of the first so many views."""
+        return slice(len(self.images) // self.views * views)
+
+    def gather(self, rows: Tensor) -> Tensor:
+        """All ranks' `rows`, one for each row of their batches. Differentiable."""
+        return collectives.gather(rows, self.counts)
+
+    def own(self, all_rows: Tensor) -> Tensor:
+        """This rank's part of something gathered."""
+        return all_rows.narrow(0, sum(self.counts[: collectives.rank()]), len(self.images))
+
+    global_sum = staticmethod(collectives.global_sum)
+    global_mean = staticmethod(collectives.global_mean)
+
+    def mean(self, terms: Tensor, views: int | None = None) -> Tensor:
+        """A loss that is the global mean of `terms`: one per row, or per row of the first `views` views.
+
+        This is the rank's share of that mean, times the number of ranks. The engine and the log average over ranks, so
+        both see the exact mean at no communication. Use `global_mean` where the value itself feeds further maths.
+        """
+        count = sum(self.counts) // self.views * (views or self.views)
+        return terms.float().sum() * (len(self.counts) / count)
+
+    def uniform(self, purpose: str, count: int) -> Tensor:
+        """Random numbers [rows, count] that belong to the view, whichever rank holds it."""
+        return self.tensor(uniform(self.keys, purpose, count))
+
+    def generator(self, purpose: str) -> np.random.RandomState:
+        """Randomness of the step, the same on every rank."""
+        return np.random.RandomState([self.key >> 32, self.key & 0xFFFFFFFF, *purpose.encode()])
+
+    def tensor(self, values: ArrayLike) -> Tensor:
+        """Host values, placed beside the images."""
+        return to_device(values, self.images.device)

@@ -1,0 +1,105 @@
+"""DER (Yan et al., 2021) without pruning. The paper's method is DER with CEC, CFC and feature adjustment switched on."""
+
+from typing import Annotated, Any, Self
+
+import torch
+from pydantic import Field, PositiveFloat, model_validator
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from harness.config import Config
+from harness.methods import Batch, Losses, Phases, Stage, Task, TaskData
+from harness.methods.expansion import Expansion, ExpansionSettings
+from harness.models.backbones import build_extractor
+from harness.models.expandable import ExpandableNetwork
+from harness.models.linear import fresh_linear
+from harness.models.network import freeze, reset_linear
+
+
+class DERSettings(ExpansionSettings):
+    balance: bool = True
+    delta: PositiveFloat = 1
+    feature_adjustment: bool = False
+    alpha_decay: bool = False
+    reset_after_warmup: bool = True
+    view_bank: Annotated[int, Field(ge=0, le=1024)] | None = 0
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.view_bank and self.view_bank < self.views:
+            raise ValueError("method.view_bank=1 cannot give two distinct views. Use 2 or more, or 0 for none")
+        if self.feature_adjustment and not self.balance:
+            raise ValueError("Feature adjustment is learned in the balanced stage. Set method.balance=true")
+        return self
+
+
+class DER(Expansion):
+    Settings = DERSettings
+    recipe = "der-contrastive"
+    model: ExpandableNetwork
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.model = self.network()
+
+    def network(self) -> ExpandableNetwork:
+        return ExpandableNetwork(build_extractor(self.config))
+
+    def classifier(self, task: Task) -> nn.Module:
+        return fresh_linear(self.model.total_dim, task.seen_classes)
+
+    def auxiliary_head(self, dim: int, outputs: int) -> nn.Module:
+        return fresh_linear(dim, outputs)
+
+    def expand(self, task: Task) -> None:
+        if task.index:
+            self.model.add_extractor()
+        self.model.classifier = self.classifier(task)
+        if self.settings.feature_adjustment:
+            self.model.alpha = nn.Parameter(torch.ones(task.index + 1))
+        self.new_heads(task, self.model.dim)
+
+    def stages(self, task: Task, data: TaskData) -> Phases:
+        model, settings, schedule = self.model, self.settings, self.schedule()
+        classifiers = [model.classifier, *([self.heads["aux"]] if "aux" in self.heads else [])]
+        resets = schedule.warmup and settings.reset_after_warmup
+        yield Stage(
+            "train",
+            data.samples,
+            [model.newest, model.classifier, self.heads],
+            self.train_losses,
+            schedule,
+            views=settings.views,
+            frozen=model.frozen_extractors(),
+            events={schedule.warmup: lambda: reset_linear(classifiers)} if resets else {},
+            view_bank=settings.view_bank or 0,
+        )
+        freeze(model.newest)
+        if task.index and settings.balance:
+            reset_linear([model.classifier])
+            alpha = [] if model.alpha is None else [model.alpha]
+            yield Stage(
+                "balance",
+                data.balanced(),
+                [model.classifier, *alpha],
+                self.balance_losses,
+                self.config.schedule("balance"),
+                frozen=model.frozen_extractors(),
+                no_decay=[] if settings.alpha_decay else alpha,
+            )
+
+    def train_losses(self, batch: Batch) -> Losses:
+        """Eq. 4."""
+        new = self.model.newest(batch.images)
+        features: Tensor = new if batch.frozen is None else torch.cat([batch.frozen, new], dim=1)
+        rows = batch.first_views(self.settings.ce_views)
+        ce = F.cross_entropy(self.model.classifier(features[rows]), batch.labels[rows], reduction="none")
+        return {"ce": batch.mean(ce, self.settings.ce_views), **self.feature_losses(batch, new, batch.frozen)}
+
+    def balance_losses(self, batch: Batch) -> Losses:
+        assert batch.frozen is not None
+        logits = self.model.classify(batch.frozen) / self.settings.delta
+        return {"ce": F.cross_entropy(logits, batch.labels, reduction="none")}
+
+    def measurements(self) -> dict[str, Any]:
+        return {} if self.model.alpha is None else {"alpha": self.model.alpha.tolist()}

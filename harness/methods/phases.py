@@ -1,0 +1,57 @@
+"""What a method can ask the trainer to do during a task."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor, nn
+
+from harness.config.schema import Schedule
+from harness.methods.batch import Batch
+from sharding.plan import Ids
+
+# A loss is one term per row, [rows], of which the global mean is taken; or a scalar whose mean over ranks is the loss,
+# such as `batch.mean(...)`, `batch.global_mean(...)`, or a penalty on parameters alone.
+Losses = dict[str, Tensor]
+
+
+@dataclass
+class Stage:
+    """Optimise `trains` on `samples`. Everything else in the method is held fixed, in eval mode."""
+
+    name: str
+    samples: Ids
+    trains: Sequence[nn.Module | nn.Parameter]
+    losses: Callable[[Batch], Losses]
+    schedule: Schedule
+    views: int = 1
+    weights: Mapping[str, float] = field(default_factory=dict)  # otherwise the setting `<name>_weight`, or 1
+    frozen: Sequence[nn.Module] = ()  # frozen extractors, whose features arrive as `batch.frozen`
+    teacher: nn.Module | None = None  # does not change during the stage; called as `batch.teacher`
+    no_decay: Sequence[nn.Parameter] = ()
+    events: Mapping[float, Callable[[], None]] = field(default_factory=dict)  # epoch -> an edit of the weights
+    view_bank: int = 0  # fixed views per image, whose frozen features are computed once
+    repeats: int = 1  # repeated augmentation
+    randaugment: bool = False  # whatever `augment.randaugment` says
+    fixed_statistics: bool = False  # keep even the trained modules in eval mode
+
+
+@dataclass
+class Herd:
+    """Update the memory now. Without this phase, a method that has a memory gets it updated after its last one."""
+
+    augmented: bool = False  # compare images under the training augmentation
+
+
+@dataclass
+class Survey:
+    """Embed `samples` under the test transform, summarise each class, and hand all the summaries to `store`."""
+
+    name: str
+    samples: Ids
+    embed: Callable[[Tensor], Tensor]  # images [n, 3, S, S] -> [n, d]
+    summarise: Callable[[Tensor], Tensor]  # one class's [n, d] -> a tensor of a fixed shape
+    store: Callable[[Tensor], object]  # gets them stacked in class order; should write to the method's buffers
+
+
+Phase = Stage | Herd | Survey
+Phases = Iterator[Phase]

@@ -1,0 +1,49 @@
+"""One network and cross-entropy: the floors `finetune` and `replay`, and the upper bound `joint`."""
+
+import numpy as np
+from torch.nn import functional as F
+
+from harness.config import Config
+from harness.methods import Batch, Losses, Method, Phases, Stage, Task, TaskData
+from harness.models.backbones import build_extractor
+from harness.models.expandable import ExpandableNetwork
+from harness.models.linear import grown_linear
+
+
+class Replay(Method):
+    """Keep training on the new images and the memory."""
+
+    model: ExpandableNetwork
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.model = ExpandableNetwork(build_extractor(config))
+
+    def expand(self, task: Task) -> None:
+        old = self.model.classifier if task.index else None
+        self.model.classifier = grown_linear(old, self.model.dim, task.seen_classes)
+
+    def stages(self, task: Task, data: TaskData) -> Phases:
+        yield Stage("train", np.concatenate([data.samples, *data.past]), [self.model], self.losses, self.schedule())
+
+    def losses(self, batch: Batch) -> Losses:
+        return {"ce": F.cross_entropy(self.model(batch.images), batch.labels, reduction="none")}
+
+
+class Finetune(Replay):
+    """No memory, and only the new classes' logits are trained."""
+
+    recipe = "finetune"
+    uses_memory = False
+
+    def losses(self, batch: Batch) -> Losses:
+        logits = self.model(batch.images)[:, batch.old_classes :]
+        return {"ce": F.cross_entropy(logits, batch.labels - batch.old_classes, reduction="none")}
+
+
+class Joint(Replay):
+    """Every image of every class seen so far."""
+
+    recipe = "joint"
+    uses_memory = False
+    sees_past = True

@@ -1,0 +1,1 @@
+"""Networks. They are plain PyTorch: no rank, device or checkpoint code."""

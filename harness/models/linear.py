@@ -1,0 +1,32 @@
+"""Linear classifiers that grow with the classes and the features."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+
+def fresh_linear(inputs: int, outputs: int) -> nn.Linear:
+    """DER's: no bias, weights N(0, 1 / fan-in)."""
+    layer = nn.Linear(inputs, outputs, bias=False)
+    nn.init.normal_(layer.weight, std=inputs**-0.5)
+    return layer
+
+
+def grown_linear(old: nn.Module | None, inputs: int, outputs: int) -> nn.Linear:
+    """PyCIL's: weights U(±√(3 / fan-in)) and a zero bias, with the `old` layer's block copied in."""
+    layer = nn.Linear(inputs, outputs)
+    with torch.no_grad():
+        layer.weight.uniform_(-math.sqrt(3 / inputs), math.sqrt(3 / inputs))
+        layer.bias.zero_()
+        if isinstance(old, nn.Linear):
+            layer.weight[: old.out_features, : old.in_features] = old.weight
+            layer.bias[: old.out_features] = old.bias
+    return layer
+
+
+@torch.no_grad()
+def align_weights(weight: Tensor, old_classes: int) -> None:
+    """Weight aligning: scale the new classes' rows to the old rows' mean norm."""
+    norms = weight.norm(dim=1)
+    weight[old_classes:] *= norms[:old_classes].mean() / norms[old_classes:].mean()

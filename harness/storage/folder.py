@@ -1,0 +1,114 @@
+"""A run folder: reading one, and owning one for the length of a start."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from harness.config import Config, differences, stored_config
+from harness.storage.atomic import write_atomically, write_json, writing
+from harness.storage.lock import FolderLock
+from sharding.errors import InputError
+
+RESULTS_FORMAT = 1
+OUR_FILES = ("results.json", "metrics.jsonl", "checkpoints", "report.html")
+
+
+def read_config(folder: Path) -> Config:
+    if not (folder / "config.yaml").is_file():
+        raise InputError(f"{folder} is not a run folder: it has no config.yaml. Give the --out of a `cil run`.")
+    return stored_config(folder / "config.yaml")
+
+
+def read_results(folder: Path) -> dict[str, Any] | None:
+    """None until the run has started."""
+    path = folder / "results.json"
+    try:
+        results = json.loads(path.read_bytes())
+        version = results["format"]
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{path} is damaged, or not cil's. If it is a run's, delete it and run again.") from None
+    if version != RESULTS_FORMAT:
+        raise InputError(f"{path} has format {version}, and cil reads {RESULTS_FORMAT}. Upgrade cil-harness.")
+    return results
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    """The logged steps, less a last line that is still being written."""
+    path = folder / "metrics.jsonl"
+    return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]] if path.exists() else []
+
+
+def check_same_experiment(folder: Path, config: Config) -> None:
+    """Refuse a folder that holds anything but this experiment. Writes nothing."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file. --out should name a folder.")
+    if not (folder / "config.yaml").exists():
+        if found := [name for name in OUR_FILES if (folder / name).exists()]:
+            raise InputError(f"{folder} already holds {found[0]}, and no config.yaml for it. Choose another --out.")
+    elif changed := differences(read_config(folder), config):
+        lines = "".join(f"\n  {key}: {old} -> {new}" for key, (old, new) in changed.items())
+        raise InputError(
+            f"{folder} holds another experiment. These settings differ:{lines}\n"
+            f"Choose another --out, or continue that one with: cil run {folder / 'config.yaml'} --out {folder}"
+        )
+
+
+def check_same_data(folder: Path, fingerprint: str) -> None:
+    results = read_results(folder)
+    if results and results["dataset"]["fingerprint"] != fingerprint:
+        raise InputError(
+            f"The data differs from what {folder} was started on: its fingerprint is {fingerprint}, and was "
+            f"{results['dataset']['fingerprint']}. Point data.path at the same data, or choose another --out."
+        )
+
+
+class RunWriter:
+    """Rank 0's hold on the folder."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self.lock = FolderLock(folder)
+        except OSError as error:
+            raise InputError(
+                f"Cannot write in {folder}: {error.strerror}. Mend that, or choose another --out."
+            ) from None
+        self.metrics: int | None = None
+
+    def begin(self, config: Config, metrics_bytes: int) -> None:
+        """Record the config, and drop the logged steps that came after the checkpoint."""
+        write_atomically(self.folder / "config.yaml", yaml.safe_dump(config.as_dict(), sort_keys=False).encode())
+        with writing(self.folder / "metrics.jsonl"):
+            self.metrics = os.open(self.folder / "metrics.jsonl", os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+            os.ftruncate(self.metrics, min(metrics_bytes, os.fstat(self.metrics).st_size))
+
+    def log(self, line: dict[str, Any]) -> None:
+        assert self.metrics is not None
+        self.lock.check()
+        with writing(self.folder / "metrics.jsonl"):
+            content = (json.dumps(line) + "\n").encode()
+            while content:
+                content = content[os.write(self.metrics, content) :]
+
+    def logged_bytes(self) -> int:
+        """The length of the log, now safely on disk."""
+        assert self.metrics is not None
+        self.lock.check()
+        with writing(self.folder / "metrics.jsonl"):
+            os.fsync(self.metrics)
+        return os.fstat(self.metrics).st_size
+
+    def write_results(self, results: dict[str, Any]) -> None:
+        self.lock.check()
+        write_json(self.folder / "results.json", results)
+
+    def close(self) -> None:
+        if self.metrics is not None:
+            os.close(self.metrics)
+        self.lock.release()

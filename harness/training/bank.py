@@ -1,0 +1,106 @@
+"""The view bank: the frozen extractors' features of every (image, fixed view), computed once and then looked up."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from harness.errors import RunError
+from harness.training.control import Control
+from harness.training.feed import Feed
+from sharding.collectives import gather, gather_objects
+from sharding.errors import InputError
+from sharding.plan import Draw, Plan
+from sharding.transfer import to_device
+
+CHUNK_VIEWS = 256
+BYTES_PER_VALUE = 2
+
+
+def bank_folder(configured: str | None) -> Path:
+    return Path(os.path.expandvars(configured or tempfile.gettempdir())).expanduser()
+
+
+def check_room(folder: Path, size: int) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        free = shutil.disk_usage(folder).free
+    except OSError as error:
+        raise InputError(f"Cannot use {folder} for the view bank: {error.strerror}. Set engine.bank_dir.") from None
+    if size > free:
+        raise InputError(
+            f"The view bank will need {size / 1e9:.1f} GB, and {folder} has {free / 1e9:.1f} GB free. "
+            "Set engine.bank_dir to a larger node-local disk, or lower method.view_bank."
+        )
+
+
+class ViewBank:
+    """float16 [images, fixed views, features] in a file that a node's ranks map together.
+
+    The file is unlinked as soon as they have it open, so nothing is left behind however the run ends.
+    """
+
+    def __init__(self, plan: Plan, width: int, folder: Path, control: Control) -> None:
+        self.plan, self.control, self.runtime = plan, control, control.runtime
+        self.ids = np.unique(plan.ids)
+        self.writes = self.runtime.local_rank == 0
+        shape, path = (len(self.ids), plan.fixed_views, width), ""
+        try:
+            if self.writes:
+                descriptor, path = tempfile.mkstemp(prefix="cil-bank-", dir=folder)
+                os.close(descriptor)
+            paths = gather_objects(path, self.runtime.host_group)
+            file = Path(paths[self.runtime.rank - self.runtime.local_rank]).open("r+b")  # noqa: SIM115
+            gather_objects(None, self.runtime.host_group)
+        finally:
+            if path:
+                Path(path).unlink()
+        with file:
+            with control.together():
+                if self.writes:
+                    self._reserve(file.fileno(), int(np.prod(shape)) * BYTES_PER_VALUE, folder)
+            self.features = np.memmap(file, np.float16, "r+", shape=shape)
+
+    @staticmethod
+    def _reserve(descriptor: int, size: int, folder: Path) -> None:
+        """Up front, because a mapped write to a full disk kills the process."""
+        try:
+            os.ftruncate(descriptor, size)
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(descriptor, 0, size)
+        except OSError as error:
+            raise RunError(f"No room for the view bank in {folder}: {error.strerror}. Set engine.bank_dir.") from None
+
+    def fill(self, feed: Feed, extract: Callable[..., Tensor], randaugment: bool) -> None:
+        """The ranks take turns at chunks that depend only on the plan, so any refill gives the same bits."""
+        _, views, width = self.features.shape
+        rank, world_size = self.runtime.rank, self.runtime.world_size
+        images = max(1, CHUNK_VIEWS // views)
+        starts = range(0, len(self.ids), images * world_size)
+
+        def chunk(start: int, owner: int) -> np.ndarray:
+            return self.ids[start + owner * images :][:images]
+
+        slots = np.arange(views)[:, None]
+        own = (chunk(start, rank) for start in starts)
+        draws = (self.plan.fixed_draw(ids, slots.repeat(len(ids), axis=1)) for ids in own)
+        with closing(feed.images("train", draws, True, randaugment)) as fetched:
+            for start, (draw, batch) in zip(starts, fetched, strict=True):
+                features = extract(batch, len(draw.ids) == images).view(views, len(draw.ids), width).transpose(0, 1)
+                counts = [len(chunk(start, owner)) for owner in range(world_size)]
+                gathered = gather(features.clamp(-65504, 65504).half(), counts)
+                if self.writes:
+                    self.features[start : start + len(gathered)] = gathered.cpu().numpy()
+                self.control.after_step()
+        gather_objects(None, self.runtime.host_group)  # no rank reads until its node's writer is done
+
+    def lookup(self, draw: Draw) -> Tensor:
+        """float32 [views * n, features], in the order of the batch's rows."""
+        rows = self.features[np.searchsorted(self.ids, draw.ids), draw.slots]
+        return to_device(rows, self.runtime.device).flatten(0, 1).to(torch.float32)

@@ -1,0 +1,141 @@
+"""The fast path for modules that no longer learn: no gradients, BatchNorm folded, channels-last, in low precision."""
+
+import copy
+from collections.abc import Callable, Sequence
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn.utils.fusion import fuse_conv_bn_eval
+
+from harness.training.runtime import Runtime
+
+Forward = Callable[[Tensor], Tensor]
+
+
+def _foldable(module: nn.Module) -> list[tuple[str, str]]:
+    """Each convolution whose output goes to one BatchNorm and nowhere else."""
+    try:
+        calls = [node for node in fx.Tracer().trace(module).nodes if node.op == "call_module"]
+    except Exception:  # a network with data-dependent control flow computes the same unfolded
+        return []
+    once = {node: node.target for node in calls if sum(other.target == node.target for other in calls) == 1}
+    pairs = [(once[node], once.get(next(iter(node.users)))) for node in once if len(node.users) == 1]
+    return [
+        (str(conv), str(norm))
+        for conv, norm in pairs
+        if norm is not None
+        and type(module.get_submodule(str(conv))) is nn.Conv2d
+        and type(layer := module.get_submodule(str(norm))) is nn.BatchNorm2d
+        and layer.track_running_stats
+    ]
+
+
+def folded(module: nn.Module) -> nn.Module:
+    """A copy for inference. It keeps its class, so all extractors share one compiled graph."""
+    clone = copy.deepcopy(module).eval().requires_grad_(False)
+    for conv, norm in _foldable(clone):
+        clone.set_submodule(conv, fuse_conv_bn_eval(clone.get_submodule(conv), clone.get_submodule(norm)))  # type: ignore[type-var, arg-type]
+        clone.set_submodule(norm, nn.Identity())
+    return clone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def _loop(modules: Sequence[nn.Module]) -> Forward:
+    # The cast also copies each output, before a compiled graph can reuse its memory.
+    return lambda images: torch.cat([module(images).float() for module in modules], dim=1)
+
+
+def _streams(modules: Sequence[nn.Module]) -> Forward:
+    streams = [torch.cuda.Stream() for _ in modules]
+
+    def forward(images: Tensor) -> Tensor:
+        main, outputs = torch.cuda.current_stream(), []
+        for module, stream in zip(modules, streams, strict=True):
+            stream.wait_stream(main)
+            with torch.cuda.stream(stream):
+                outputs.append(module(images).float())
+        for stream in streams:
+            main.wait_stream(stream)
+        return torch.cat(outputs, dim=1)
+
+    return forward
+
+
+def _grouped(modules: Sequence[nn.Module]) -> Forward:
+    """All extractors as one network of grouped convolutions."""
+    state = torch.func.stack_module_state(list(modules))
+
+    def forward(images: Tensor) -> Tensor:
+        with torch.compiler.set_stance("force_eager"):
+            stacked = torch.vmap(lambda *own: torch.func.functional_call(modules[0], own, images))(*state)
+        return stacked.transpose(0, 1).flatten(1).float()
+
+    return forward
+
+
+class _Replayed:
+    """`forward` as one CUDA graph for the first shape that it sees."""
+
+    def __init__(self, forward: Forward) -> None:
+        self.forward = forward
+        self.graph: torch.cuda.CUDAGraph | None = None
+
+    def __call__(self, images: Tensor) -> Tensor:
+        if self.graph is None:
+            self.input = images.clone()
+            for _ in range(3):  # compilation and cuDNN's search cannot happen during capture
+                self.forward(self.input)
+            self.graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(self.graph, capture_error_mode="thread_local"):  # loader threads go on pinning
+                self.output = self.forward(self.input)
+        if images.shape != self.input.shape:
+            return self.forward(images)
+        self.input.copy_(images)
+        self.graph.replay()
+        return self.output.clone()
+
+
+class FrozenPath:
+    """Prepares each frozen extractor once, and runs any number of them as one function."""
+
+    def __init__(self, runtime: Runtime, strategy: str = "loop") -> None:
+        self.runtime = runtime
+        on_gpu = runtime.device.type == "cuda"
+        self.strategy = {"loop": _loop, "grouped": _grouped, "streams": _streams if on_gpu else _loop}[strategy]
+        self.prepared: WeakKeyDictionary[nn.Module, nn.Module] = WeakKeyDictionary()
+
+    def features(self, extractors: Sequence[nn.Module]) -> Callable[..., Tensor]:
+        """(images [n, 3, S, S], regular) -> float32 [n, k * d]. A regular batch has the stage's usual shape."""
+        if not self.runtime.tuned:
+            return self._entry(_loop(extractors))
+        for extractor in extractors:
+            if extractor not in self.prepared:
+                self.prepared[extractor] = self._prepare(extractor)
+        return self._entry(self.strategy([self.prepared[extractor] for extractor in extractors]))
+
+    def teacher(self, module: nn.Module) -> Callable[..., Tensor]:
+        """The same for a module that is fixed only for the present stage."""
+        return self._entry(_loop([self._prepare(module) if self.runtime.tuned else module]))
+
+    def _prepare(self, module: nn.Module) -> nn.Module:
+        fast = folded(module)
+        for layer in fast.modules():  # cast once what autocast would cast on every call
+            if type(layer) in (nn.Conv2d, nn.Linear):
+                layer.to(self.runtime.dtype)
+        if self.runtime.compiled:
+            fast.compile(dynamic=False)
+        return fast
+
+    def _entry(self, forward: Forward) -> Callable[..., Tensor]:
+        runtime = self.runtime
+        fastest = _Replayed(forward) if runtime.cuda_graphs else forward
+
+        def run(images: Tensor, regular: bool = False) -> Tensor:
+            enabled = runtime.precision != "fp32"
+            with torch.no_grad(), torch.autocast(runtime.device.type, runtime.dtype, enabled, cache_enabled=False):
+                if regular:
+                    return fastest(images)
+                with torch.compiler.set_stance("force_eager"):
+                    return forward(images)
+
+        return run

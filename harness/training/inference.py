@@ -1,0 +1,119 @@
+"""Forward passes over many images, divided among the ranks: evaluation, herding and surveys.
+
+Work is dealt out in chunks that depend only on the data, so an image meets the same batch at any world size.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from harness.memory import by_class, herd
+from harness.methods import Method, Survey
+from harness.protocol import Benchmark
+from harness.training.control import Control
+from harness.training.feed import Feed
+from harness.training.frozen import FrozenPath
+from sharding.collectives import gather_objects
+from sharding.plan import Draw, Ids
+from sharding.randomness import derive, make_key
+from sharding.transfer import to_device
+
+HERDED_VALUES = 1 << 26  # features held at once
+
+
+class Inference:
+    def __init__(self, benchmark: Benchmark, feed: Feed, frozen_path: FrozenPath, control: Control) -> None:
+        self.benchmark, self.feed, self.frozen_path, self.control = benchmark, feed, frozen_path, control
+        self.runtime = control.runtime
+        # No larger than a training batch on one device, so it fits wherever training does and a signal waits no longer.
+        self.chunk = min(256, max(32, feed.config.train.batch_size))
+        # extractor -> chunk -> its features of those held-out images. A chunk stays with one rank for the whole run.
+        self.cache: WeakKeyDictionary[nn.Module, dict[int, Tensor]] = WeakKeyDictionary()
+
+    def _chunks(self, ids: Ids) -> list[Ids]:
+        return [ids[start : start + self.chunk] for start in range(0, len(ids), self.chunk)]
+
+    def held_out(self, method: Method) -> Iterator[tuple[int, Ids, Tensor, Tensor | None]]:
+        """This rank's (task, ids, images, frozen features) of the held-out images of all tasks so far."""
+        seen = self.benchmark.held_out[: method.task.index + 1]
+        chunks = [(task, ids) for task, images in enumerate(seen) for ids in self._chunks(images)]
+        own = range(self.runtime.rank, len(chunks), self.runtime.world_size)
+        draws = (Draw(chunks[index][1]) for index in own)
+        with closing(self.feed.images(self.benchmark.held_out_split, draws, False)) as fetched:
+            for index, (draw, images) in self.control.each(zip(own, fetched, strict=True)):
+                blocks = [self._cached(part, index, images) for part in method.model.frozen_extractors()]
+                yield chunks[index][0], draw.ids, images, torch.cat(blocks, dim=1) if blocks else None
+
+    def _cached(self, extractor: nn.Module, chunk: int, images: Tensor) -> Tensor:
+        known = self.cache.setdefault(extractor, {}) if self.runtime.tuned else {}
+        if chunk not in known:
+            known[chunk] = self.frozen_path.features([extractor])(images).cpu()
+        return known[chunk].to(images.device)
+
+    @torch.no_grad()
+    def evaluate(self, method: Method) -> dict[str, list[list[int]]]:
+        """For each of the method's scores, each task's numbers of images right at top-1 and at top-5."""
+        labels, tasks = self.benchmark.labels[self.benchmark.held_out_split], method.task.index + 1
+        right: dict[str, Tensor] = defaultdict(lambda: torch.zeros(tasks, 2, device=self.runtime.device).long())
+        for task, ids, images, frozen in self.held_out(method):
+            with self.runtime.autocast():
+                scores = method.scores(images, frozen)
+            for name, values in scores.items():
+                truth = task if name.endswith("_task") else to_device(labels[ids], images.device)[:, None]
+                hits = values.float().topk(min(5, values.shape[1])).indices == truth
+                right[name][task] += torch.stack([hits[:, 0].sum(), hits.sum()])
+        shares = gather_objects({name: counts.tolist() for name, counts in right.items()}, self.runtime.host_group)
+        return {name: np.sum([share[name] for share in shares if share], axis=0).tolist() for name in shares[0]}
+
+    def _classes(
+        self, samples: Ids, embed: Callable[[Tensor], Tensor], key: int | None = None
+    ) -> Iterator[tuple[int, Ids, Tensor]]:
+        """This rank's classes as (label, ids, features). With a `key`, images get the training augmentation."""
+        classes = list(by_class(samples, self.feed.labels).items())[self.runtime.rank :: self.runtime.world_size]
+        chunks = [(label, ids, chunk) for label, ids in classes for chunk in self._chunks(ids)]
+        draws = (Draw(chunk, None if key is None else derive(key, chunk)[None]) for *_, chunk in chunks)
+        parts = []
+        with closing(self.feed.images("train", draws, key is not None)) as fetched:
+            for (label, ids, _), (_, images) in self.control.each(zip(chunks, fetched, strict=True)):
+                with self.runtime.autocast():
+                    parts.append(embed(images).float())
+                if sum(map(len, parts)) == len(ids):
+                    yield label, ids, torch.cat(parts)
+                    parts = []
+
+    @torch.no_grad()
+    def exemplars(self, method: Method, samples: Ids, count: int, key: int, augmented: bool) -> Ids:
+        """Each class's best `count`, best first. Separate memories herd their own views, and take turns in the list."""
+        memories, model = method.config.protocol.memories, method.model
+        extract = self.frozen_path.features(model.frozen_extractors()) if model.frozen_extractors() else None
+        chosen: dict[int, list[Ids]] = defaultdict(list)
+
+        def rank_together(group: list[tuple[int, Ids, Tensor]]) -> None:
+            orders = herd([features for *_, features in group], count // memories) if group else []
+            for (label, ids, _), order in zip(group, orders, strict=True):
+                chosen[label].append(ids[order])
+            group.clear()
+
+        def embed(images: Tensor) -> Tensor:
+            return model.features(images, extract(images) if extract else None)
+
+        for memory in range(memories):
+            group: list[tuple[int, Ids, Tensor]] = []
+            for found in self._classes(samples, embed, make_key(key, memory) if augmented or memories > 1 else None):
+                group.append(found)
+                if len(group) * max(features.numel() for *_, features in group) >= HERDED_VALUES:
+                    rank_together(group)
+            rank_together(group)
+        everyone = {k: v for share in gather_objects(dict(chosen), self.runtime.host_group) for k, v in share.items()}
+        return np.concatenate([np.stack(everyone[label], axis=1).ravel() for label in sorted(everyone)])
+
+    @torch.no_grad()
+    def survey(self, survey: Survey) -> None:
+        own = {label: survey.summarise(rows).cpu() for label, _, rows in self._classes(survey.samples, survey.embed)}
+        everyone = {k: v for share in gather_objects(own, self.runtime.host_group) for k, v in share.items()}
+        survey.store(torch.stack([everyone[label] for label in sorted(everyone)]).to(self.runtime.device))

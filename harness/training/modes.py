@@ -1,0 +1,103 @@
+"""Put a method's modules into the state that one stage needs, and take them out again."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from harness.methods import Method, Stage
+from harness.models.network import Extractor, is_frozen
+from harness.models.resnet import Block
+from harness.training.runtime import Runtime
+from sharding.batchnorm import PLAIN, global_batch_norm
+
+
+def _unfrozen(module: nn.Module) -> Iterator[nn.Module]:
+    if not is_frozen(module):
+        yield module
+        for child in module.children():
+            yield from _unfrozen(child)
+
+
+def trained_modules(stage: Stage) -> list[nn.Module]:
+    return [module for part in stage.trains if isinstance(part, nn.Module) for module in _unfrozen(part)]
+
+
+def trained_parameters(method: Method, stage: Stage) -> dict[str, nn.Parameter]:
+    """By their names in the method, which is how the optimiser's state is saved."""
+    wanted = {part for part in stage.trains if isinstance(part, nn.Parameter)}
+    wanted |= {parameter for module in trained_modules(stage) for parameter in module.parameters(recurse=False)}
+    named = {name: parameter for name, parameter in method.named_parameters() if parameter in wanted}
+    if len(named) < len(wanted) or not named:
+        raise ValueError(f"Stage {stage.name!r} should train parameters, and only those that the method holds.")
+    return named
+
+
+@contextmanager
+def _statistics_kept(module: nn.Module) -> Iterator[None]:
+    """A recomputed forward pass must not update BatchNorm's running statistics a second time."""
+    before = [(buffer, buffer.clone()) for buffer in module.buffers()]
+    try:
+        yield
+    finally:
+        for buffer, value in before:
+            buffer.data.copy_(value)
+
+
+@contextmanager
+def _recomputed(module: nn.Module) -> Iterator[None]:
+    forward = functools.partial(
+        checkpoint, module.forward, use_reentrant=False, context_fn=lambda: (nullcontext(), _statistics_kept(module))
+    )
+    vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The units of recomputation: residual and transformer blocks, by PyTorch's usual names for them."""
+    if isinstance(module, Block) or type(module).__name__.endswith(("Block", "Bottleneck")):
+        yield module
+    else:
+        for child in module.children():
+            yield from _blocks(child)
+
+
+@contextmanager
+def _compiled(module: nn.Module, options: dict[str, Any]) -> Iterator[None]:
+    """Graphs are cached by the module's class and shapes, so a later task's extractor reuses the first one's."""
+    vars(module)["forward"] = torch.compile(module.forward, dynamic=False, **options)
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+
+
+@contextmanager
+def training_mode(method: Method, stage: Stage, runtime: Runtime) -> Iterator[None]:
+    config, modules = method.config, trained_modules(stage)
+    method.requires_grad_(False).eval()  # a trainable parameter that the loss does not reach would still decay
+    for parameter in trained_parameters(method, stage).values():
+        parameter.requires_grad_(True)
+    for module in modules:
+        module.training = not stage.fixed_statistics
+
+    with ExitStack() as stack:
+        stack.callback(method.eval)
+        if runtime.world_size > 1 and config.model.batch_norm == "global":
+            for layer in (module for module in modules if type(module) in PLAIN):
+                stack.enter_context(global_batch_norm(layer))
+        for extractor in (module for module in modules if isinstance(module, Extractor)):
+            if config.engine.recompute:
+                for block in list(_blocks(extractor)) or [extractor]:
+                    stack.enter_context(_recomputed(block))
+            elif runtime.compiled:
+                graphs = runtime.cuda_graphs and runtime.world_size == 1
+                stack.enter_context(_compiled(extractor, {"mode": "reduce-overhead"} if graphs else {}))
+        yield

@@ -1,0 +1,20 @@
+"""The learning rate of a step."""
+
+import math
+
+from harness.config import Schedule
+
+
+def learning_rate(schedule: Schedule, step: int, steps_per_epoch: int) -> float:
+    epoch, warmup, peak = step / steps_per_epoch, schedule.warmup, schedule.lr
+    if epoch < warmup:
+        if schedule.warmup_from is not None:
+            return schedule.warmup_from + (peak - schedule.warmup_from) * epoch / warmup
+        # DER's staircase. A warm-up scaled to a fraction of an epoch climbs by steps instead.
+        stair = math.floor(epoch) + 1 if warmup.is_integer() else (step + 1) / steps_per_epoch
+        return peak * min(1, stair / warmup)
+    if schedule.decay == "milestones":
+        return peak * 0.1 ** sum(epoch >= milestone for milestone in schedule.milestones)
+    elapsed = max(0, (epoch if schedule.decay == "cosine" else math.floor(epoch)) - warmup)
+    share = (1 + math.cos(math.pi * elapsed / (schedule.epochs - warmup))) / 2
+    return schedule.final_lr + (peak - schedule.final_lr) * share

@@ -1,0 +1,46 @@
+"""Turn how a command ended into one message and an exit status."""
+
+import logging
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+from harness.errors import Interrupted, RunError
+from sharding.errors import InputError
+
+FAILED, REFUSED, STOPPED = 1, 2, 75
+REPORTS_VARIABLE = "CIL_RANK_REPORTS"  # a folder where ranks leave their last words for the process that started them
+
+
+def is_first_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def exit_status(command: Callable[[], object]) -> int:
+    logging.basicConfig(format="warning: %(message)s", level=logging.WARNING)
+    try:
+        command()
+    except Interrupted as stop:
+        return _report(STOPPED, str(stop), shared=True)
+    except (InputError, RunError) as error:
+        status = REFUSED if isinstance(error, InputError) else FAILED
+        return _report(status, f"error: {error}", shared=getattr(error, "on_every_rank", False))
+    except BrokenPipeError:  # as in `cil list | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return FAILED
+    except Exception:
+        return _report(FAILED, traceback.format_exc().rstrip(), shared=False)
+    return 0
+
+
+def _report(status: int, message: str, shared: bool) -> int:
+    if folder := os.environ.get(REPORTS_VARIABLE):
+        Path(folder, f"{time.time_ns()}-{status}-{os.getpid()}").write_text(message, errors="backslashreplace")
+    elif is_first_rank() or not shared:
+        print(message, file=sys.stderr, flush=True)
+    elif status != STOPPED:
+        time.sleep(2)  # or a launcher might end rank 0 before it has spoken
+    return status

@@ -1,0 +1,63 @@
+"""What `cil run` prints: the plan of a dry run, and the closing table."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from itertools import accumulate
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from harness.config import Config, load_config, parse_overrides
+from harness.forecast import forecast
+from harness.outline import planned_benchmark
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    cells = [list(header), *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(cell.rjust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def _figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}"
+
+
+def print_forecast(source: str, words: list[str]) -> None:
+    config = load_config(source, parse_overrides(words))
+    benchmark = planned_benchmark(config)
+    expected = forecast(config, benchmark)
+    print(
+        f"{config.method.name} on {config.preset}" + ("" if config.data.path else ", at the dataset's published size")
+    )
+    print_table(
+        ["task", "classes", "stage", "images", "epochs", "steps", "parameters"],
+        [
+            [
+                *(stage.task + 1, benchmark.tasks[stage.task].seen_classes, stage.name),
+                *(f"{count:,}" for count in (stage.images, stage.epochs, stage.steps, expected.parameters[stage.task])),
+            ]
+            for stage in expected.stages
+        ],
+    )
+    millions = fmean(expected.parameters) / 1e6
+    print(f"{len(benchmark.tasks)} tasks, {expected.steps:,} steps, {millions:.2f} M parameters on average")
+    if expected.bank_bytes:
+        print(f"The view bank needs up to {expected.bank_bytes / 1e9:.2f} GB on each node.")
+
+
+def print_results(config: Config, results: dict[str, Any], out: Path) -> None:
+    print(f"\n{config.method.name} on {config.preset}, {results['evaluated_on']} accuracy in percent")
+    columns = accumulate(results["classes_per_task"]), results["step_accuracy"], results["step_accuracy_top5"]
+    rows = [
+        [task, classes, _figure(top1), _figure(top5)]
+        for task, (classes, top1, top5) in enumerate(zip(*columns, strict=True), start=1)
+    ]
+    rows += [[name, "", _figure(results[name]), _figure(results[f"{name}_top5"])] for name in ("avg", "last")]
+    print_table(["task", "classes", "top-1", "top-5"], rows)
+    print(
+        f"forgetting {_figure(results['forgetting'])}, bwt {_figure(results['bwt'])}, "
+        f"{results['params_millions']:.2f} M parameters on average, "
+        f"{timedelta(seconds=round(sum(results['seconds'].values())))}"
+    )
+    print(f"Results are in {out}")

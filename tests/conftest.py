@@ -1,0 +1,43 @@
+import os
+from pathlib import Path
+
+import pytest
+
+# Before torch is imported: bit-identical results are promised at one thread count, and tests run side by side.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["WANDB_ERROR_REPORTING"] = "false"
+
+from tests.support import run_tiny
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """In CI everything is installed, so a skip is a failure, unless it is for lack of a GPU."""
+    report = yield
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("cuda"):
+        report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """A folder with cifar100/ (Parquet) and imagenet-sample/ (class folders)."""
+    if not os.environ.get("CIL_TEST_DATA"):
+        pytest.skip("set CIL_TEST_DATA to test on real CIFAR-100 and ImageNet files")
+    return Path(os.environ["CIL_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def tiny_run(tmp_path_factory):
+    """The folder of a finished tiny run of the paper's method. Copy it before changing it."""
+    folder = tmp_path_factory.mktemp("tiny") / "run"
+    run_tiny(folder)
+    return folder

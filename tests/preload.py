@@ -1,0 +1,8 @@
+"""What the fork server imports once, for all the processes that tests start."""
+
+import importlib
+import os
+
+os.environ["DS_ACCELERATOR"] = "cpu"
+for name in ("harness.api", "deepspeed", "launchers.cli", "cv2", "pytest"):
+    importlib.import_module(name)
