@@ -48,7 +48,8 @@ class BetonDataset(Dataset):
         self, manifest: Manifest, file: transport.StoredFile, records: dict[Split, Records], details: dict[str, Any]
     ) -> None:
         self.class_names, self.fingerprint, self.details = manifest.class_names, manifest.fingerprint, details
-        self.file, self.records, self.table_checksum = file, records, manifest.table_checksum
+        self.file, self.table_checksum = file, manifest.table_checksum
+        self.crcs = {split: np.ascontiguousarray(rows["crc"]) for split, rows in records.items()}
         self.labels = {split: np.ascontiguousarray(rows["label"]) for split, rows in records.items()}
 
     def check(self, split: Split, ids: Ids) -> None:
@@ -88,12 +89,11 @@ class BetonLoader(PrefetchingLoader):
     def fill(
         self, views: Pixels, split: Split, ids: Ids, crop: Crop, chances: Sequence[Sequence[crops.Chances]]
     ) -> None:
-        pipeline = self._pipeline
+        pipeline, rows = self._pipeline, ids + (self.counts["train"] if split == "test" else 0)
         # FFCV decodes a damaged JPEG without a word.
-        for sample, (_, _, offset, size, crc, _) in zip(ids, self._dataset.records[split][ids].tolist(), strict=True):
-            if zlib.crc32(pipeline.bytes[offset : offset + size]) != crc:
+        for sample, data, crc in zip(ids, pipeline.stored(rows), self._dataset.crcs[split][ids].tolist(), strict=True):
+            if zlib.crc32(data) != crc:
                 raise InputError(f"The {split} image {sample} in {self._path} fails its checksum. Replace that file.")
-        rows = ids + (self.counts["train"] if split == "test" else 0)
         boxes = [
             [crops.box(crop, height, width, chance) for chance in of_image]
             for (height, width), of_image in zip(pipeline.shapes(rows), chances, strict=True)

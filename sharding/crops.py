@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import cv2
 import numpy as np
+import torch
+from torch.nn.functional import interpolate
 
 from sharding.dataset import Crop
 from sharding.images import Pixels
@@ -61,9 +63,14 @@ def _centred(height: int, width: int, rows: int, columns: int) -> Box:
 
 
 def cut_into(view: Pixels, image: Pixels, where: Box) -> None:
+    """Resample as Pillow's bilinear filter does, which the published recipes use, but with faster kernels."""
     top, bottom, left, right = where
-    # Area resampling is the only kind that FFCV has, so every loader uses it.
-    cv2.resize(image[top:bottom, left:right], view.shape[:2], dst=view, interpolation=cv2.INTER_AREA)
+    part, size = image[top:bottom, left:right], len(view)
+    if max(part.shape[:2]) <= size:
+        cv2.resize(part, (size, size), dst=view, interpolation=cv2.INTER_LINEAR)
+    else:  # shrinking needs the wider filter that OpenCV's bilinear lacks
+        planes = torch.from_numpy(np.ascontiguousarray(part))[None].permute(0, 3, 1, 2)
+        view[:] = interpolate(planes, (size, size), mode="bilinear", antialias=True).numpy()[0].transpose(1, 2, 0)
 
 
 def cut(image: Pixels, crop: Crop) -> Pixels:

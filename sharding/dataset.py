@@ -54,7 +54,7 @@ class Loader(ABC):
     """Fetches exactly what it is asked for. It never shuffles or shards, and keeps no state that a resume needs."""
 
     def stage(self, needs: Needs) -> None:  # noqa: B027 - most loaders read in place
-        """Bring a task's images near. Every rank calls it, off the main thread; it may take long, and uses no collective."""
+        """Bring a task's images near. Every rank calls it, off the main thread. It may be slow; no collectives."""
 
     @abstractmethod
     def fetch(self, split: Split, crop: Crop, draws: Iterable[Draw]) -> Generator["Tensor", None, None]:

@@ -5,7 +5,7 @@ pipeline and its writer run here on the caller's threads, where an error is an e
 """
 
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from concurrent.futures import Executor
 from dataclasses import replace
 from functools import partial
@@ -17,13 +17,14 @@ import ffcv
 import numpy as np
 import torch
 from ffcv.fields import IntField, RGBImageField
-from ffcv.fields.rgb_image import IMAGE_MODES, SimpleRGBImageDecoder
-from ffcv.libffcv import ctypes_resize, imdecode
+from ffcv.fields.rgb_image import IMAGE_MODES, RandomResizedCropRGBImageDecoder, SimpleRGBImageDecoder
+from ffcv.libffcv import ctypes_imdecode, ctypes_resize
 from ffcv.loader.epoch_iterator import EpochIterator
 from ffcv.memory_allocator import MemoryAllocator
 from ffcv.memory_managers.os_cache import OSCacheContext, OSCacheManager
-from ffcv.pipeline.compiler import Compiler
+from ffcv.pipeline import PipelineSpec
 from ffcv.reader import Reader
+from ffcv.types import HeaderType
 from ffcv.writer import MIN_PAGE_SIZE, DatasetWriter, handle_sample
 
 from sharding import images
@@ -49,7 +50,7 @@ class PlannedDecoder(SimpleRGBImageDecoder):
         return replace(previous_state, jit_mode=True, shape=(), dtype=np.dtype(np.int64)), None
 
     def generate_code(self) -> Callable[..., Any]:
-        read, decode_jpeg, jpeg = self.memory_read, Compiler.compile(imdecode), IMAGE_MODES["jpg"]
+        read, jpeg = self.memory_read, IMAGE_MODES["jpg"]
 
         def decode(rows: Any, _: Any, metadata: Any, storage: Any) -> Any:
             for row in rows:
@@ -59,7 +60,8 @@ class PlannedDecoder(SimpleRGBImageDecoder):
                 pixels = data
                 if field["mode"] == jpeg:
                     pixels = np.empty(height * width * 3, np.uint8)
-                    decode_jpeg(data, pixels, height, width, height, width, 0, 0, 1, 1, False, False)
+                    source, target = data.ctypes.data, pixels.ctypes.data
+                    ctypes_imdecode(source, data.size, height, width, target, height, width, 0, 0, 1, 1, False, False)
                 for at in range(2, len(row), 5):
                     view, top, bottom, left, right = row[at], row[at + 1], row[at + 2], row[at + 3], row[at + 4]
                     ctypes_resize(0, pixels.ctypes.data, height, width, top, bottom, left, right, view, size, size)
@@ -68,12 +70,21 @@ class PlannedDecoder(SimpleRGBImageDecoder):
         return decode
 
 
+class _MappedReader(Reader):
+    """Maps the table of samples instead of reading it, so that the ranks of a node share one copy."""
+
+    def read_metadata(self) -> None:
+        start = HeaderType.itemsize + self.field_descriptors.nbytes
+        self.metadata = np.asarray(np.memmap(self.file_name, self.metadata_type, "r", start, (int(self.num_samples),)))
+
+
 class _LeanMemory(OSCacheManager):
     """FFCV's memory map without its Python sets of each sample's pages, which only its own shuffling uses."""
 
     def __init__(self, reader: Reader) -> None:
-        order = reader.alloc_table["ptr"].argsort()
-        self.reader, self.ptrs, self.sizes = reader, reader.alloc_table["ptr"][order], reader.alloc_table["size"][order]
+        # Our writer allocates in rising order, which is the order that FFCV searches.
+        self.reader, self.ptrs, self.sizes = reader, reader.alloc_table["ptr"].copy(), reader.alloc_table["size"].copy()
+        del reader.alloc_table
         self.context = OSCacheContext(self)
 
 
@@ -88,21 +99,28 @@ class Pipeline:
 
     def __init__(self, path: str, table_checksum: str | None) -> None:
         try:
-            intact = _table_checksum(Reader(path)) == table_checksum
+            intact = checksum_of_tables(_MappedReader(path)) == table_checksum
         except Exception:  # a damaged header fails in many ways
             intact = False
         if not intact:
             raise InputError(f"{path} has a damaged header. Replace that file.")
         threads = torch.get_num_threads()  # each Loader sets it
         try:
-            with patch("ffcv.loader.loader.OSCacheManager", _LeanMemory):
+            with patch.multiple("ffcv.loader.loader", Reader=_MappedReader, OSCacheManager=_LeanMemory):
                 pipelines = {"image": [PlannedDecoder()], "label": None}
                 self.loader = ffcv.Loader(path, 1, num_workers=1, os_cache=True, indices=[0], pipelines=pipelines)
         finally:
             torch.set_num_threads(threads)
         self._iterator = _InlineIterator(self.loader, [])
+        self._iterator.run_pipeline(0, np.empty((0, 2), np.int64), 0, None)  # compiles, before any worker runs
         self._images = self.loader.reader.metadata["f0"]
-        self.bytes = memoryview(self._iterator.storage_state[0])
+
+    def stored(self, samples: Ids) -> list[memoryview]:
+        mapped, starts, sizes = self._iterator.storage_state  # we write one allocation a sample, in order
+        file = memoryview(mapped)
+        return [
+            file[at : at + size] for at, size in zip(starts[samples].tolist(), sizes[samples].tolist(), strict=True)
+        ]
 
     def shapes(self, samples: Ids) -> list[tuple[int, int]]:
         return self._images[samples][["height", "width"]].tolist()
@@ -125,7 +143,21 @@ class Pipeline:
         self._iterator.run_pipeline(0, order, 0, None)
 
 
-def _table_checksum(reader: Reader) -> str:
+def stock_views(path: Path, samples: int, batch: int, size: int, views: int) -> Generator[int, None, None]:
+    """For benchmarks: epochs of FFCV's own random crops, a pipeline for each view. Yields each epoch's image count."""
+    # FFCV allocates its buffers for each epoch, which would count against it in a short one.
+    indices = np.arange(max(samples, 32 * batch)) % samples
+    names = ["image", *(f"view{view}" for view in range(1, views))]
+    crops = {name: PipelineSpec("image", RandomResizedCropRGBImageDecoder((size, size))) for name in names}
+    options = {"order": ffcv.loader.OrderOption.RANDOM, "indices": indices, "drop_last": False, "os_cache": True}
+    loader = ffcv.Loader(
+        str(path), batch, num_workers=1, batches_ahead=1, pipelines={"label": None, **crops}, **options
+    )
+    while True:
+        yield sum(len(outputs[views - 1]) for outputs in loader)
+
+
+def checksum_of_tables(reader: Reader) -> str:
     table, allocations = reader.metadata["f0"], reader.alloc_table
     return digest(
         *(table[name] for name in ("mode", "height", "width", "data_ptr")), allocations["ptr"], allocations["size"]
@@ -167,7 +199,7 @@ def write(
     finally:
         writer.metadata_sm.close()
         writer.metadata_sm.unlink()
-    return records, _table_checksum(Reader(str(path)))
+    return records, checksum_of_tables(Reader(str(path)))
 
 
 def _payload(samples: Conversion, split: Split, sample: int) -> bytes:

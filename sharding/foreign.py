@@ -107,6 +107,6 @@ def open_ilsvrc(folder: Path) -> ShardSource:
             imagenet.require_all_present(solution, stems, folder / imagenet.VAL_TAR)
             labels = [label_of.get(solution.get(stem, ""), -1) for stem in stems]
         scanned.records[split]["label"] = labels
-        order = np.lexsort((names, labels))
+        order = np.lexsort((names, np.array(labels)))
         scanned.records[split], scanned.names[split] = scanned.records[split][order], names[order]
     return scanned.source("ilsvrc", class_names, "Use the devkit of ILSVRC2012.")

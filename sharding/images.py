@@ -80,10 +80,10 @@ def decode(data: bytes, name: str) -> Pixels:
 
 def decode_plain(data: bytes, name: str) -> Pixels:
     """`decode` for a file whose header is known to be plain and within the limits."""
-    pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION)
+    pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION)
     if pixels is None:
         raise BadImageError(name, "cannot be decoded (it is damaged or cut short)")
-    return np.asarray(pixels, np.uint8)
+    return np.asarray(cv2.cvtColor(pixels, cv2.COLOR_BGR2RGB, dst=pixels), np.uint8)
 
 
 def header(data: bytes, name: str) -> Header:

@@ -102,7 +102,7 @@ class ParquetSource(Source):
     def _require_small(self) -> None:
         if self._bytes > MAX_TRAINING_BYTES:
             raise InputError(
-                f"The Parquet files in {self._first.parent} hold {self._bytes / 1e9:.1f} GB, and training reads at most "
+                f"The Parquet files in {self._first.parent} hold {self._bytes / 1e9:.1f} GB, and training reads up to "
                 f"{MAX_TRAINING_BYTES / 1e9:g} GB of Parquet. Convert them with `cil pack`, and train on the pack."
             )
 
@@ -124,7 +124,7 @@ def _columns(schema: pa.Schema, path: Path) -> tuple[str, str, list[str] | None]
     labels = [column for column in LABEL_COLUMNS if column in schema.names][:1] or list(named)
     if len(pictures) != 1 or len(labels) != 1:
         raise InputError(
-            f"{path} has the columns {', '.join(schema.names)}. Keep one image column, and call the class column `label`."
+            f"{path} has the columns {', '.join(schema.names)}. Keep one of images, and call the classes `label`."
         )
     return pictures[0], labels[0], named.get(labels[0])
 

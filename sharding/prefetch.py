@@ -33,7 +33,7 @@ class PrefetchingLoader(Loader):
     def fill(
         self, views: Pixels, split: Split, ids: Ids, crop: Crop, chances: Sequence[Sequence[crops.Chances]]
     ) -> None:
-        """Decode each image once, and cut its views into `views` [views, n, size, size, 3]. Called from many threads."""
+        """Decode each image once, and cut its views into `views` [views, n, size, size, 3]. Must be thread-safe."""
 
     def fetch(self, split: Split, crop: Crop, draws: Iterable[Draw]) -> Generator[Tensor, None, None]:
         if crop.kind == "whole" and crop.size <= KEPT_SIDE and self.counts[split] * crop.size**2 * 3 <= KEPT_BYTES:

@@ -30,8 +30,9 @@ def digest(*parts: object) -> str:
     """A short hash of arrays, bytes, and values with a stable `repr`."""
     total = hashlib.sha256()
     for part in parts:
-        data = part.tobytes() if isinstance(part, np.ndarray) else part
-        total.update(hashlib.sha256(data if isinstance(data, bytes) else ascii(data).encode()).digest())
+        if isinstance(part, np.ndarray):
+            part = np.ascontiguousarray(part).data
+        total.update(hashlib.sha256(part if isinstance(part, bytes | memoryview) else ascii(part).encode()).digest())
     return total.hexdigest()[:32]
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import tarfile
+import threading
 import zlib
 from contextlib import closing
 from dataclasses import dataclass
@@ -26,6 +27,8 @@ Records = NDArray[np.void]
 
 IMAGE_EXTENSIONS = frozenset({"jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "ppm", "pgm"})
 END_MARKER_BYTES = 2 * tarfile.BLOCKSIZE
+# np.load parses headers with `ast`, which Python 3.11 cannot run in two threads at once.
+_LOADING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,7 @@ def save(found: Scan, path: Path) -> None:
 
 
 def load(path: Path, address: str) -> Scan:
-    with np.load(path) as stored:
+    with _LOADING, np.load(path) as stored:
         file = transport.StoredFile(address, int(stored["size"]), str(stored["sha256"]))
         return Scan(file, stored["records"], stored["names"], stored["bad"])
 
