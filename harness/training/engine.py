@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
@@ -27,6 +28,7 @@ def _deepspeed(device_type: str) -> ModuleType:
     import deepspeed
 
     deepspeed.utils.logger.setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.all_gather_into_tensor` is deprecated")  # ZeRO's call
     # On a CPU it would spend minutes compiling this op, or fail for want of a compiler.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     # Its own clone of the world group would wait half an hour for a dead rank, whatever our timeout.

@@ -5,7 +5,9 @@ import ctypes
 import functools
 import os
 import platform
-from contextlib import AbstractContextManager
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -83,7 +85,27 @@ def _keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 25)
 
 
+@contextmanager
+def _polite_threads() -> Iterator[None]:
+    """Threads started here do not preempt the one that wakes them.
+
+    gloo's socket thread otherwise does, and then spins on a lock that the preempted thread holds. With a rank on every
+    core, that makes a small all-reduce several times slower.
+    """
+    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
 @functools.cache
+@_polite_threads()
 def _join_ranks(device: torch.device, timeout: timedelta) -> "dist.ProcessGroup | None":
     """Once per process: DeepSpeed keeps references to the group, so later runs share it."""
     if not dist.is_initialized():
