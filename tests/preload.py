@@ -4,5 +4,5 @@ import importlib
 import os
 
 os.environ["DS_ACCELERATOR"] = "cpu"
-for name in ("harness.api", "deepspeed", "launchers.cli", "cv2", "pytest"):
+for name in ("harness.api", "deepspeed.runtime.engine", "torch._dynamo", "PIL.Image", "launchers.cli", "cv2", "pytest"):
     importlib.import_module(name)
