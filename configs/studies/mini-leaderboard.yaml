@@ -1,0 +1,24 @@
+about: Every method under one protocol, at CPU scale
+presets: [cifar100-mini]
+orders: [der-1]
+rows:
+  finetune: {method: finetune}
+  replay: {method: replay}
+  icarl: {method: icarl}
+  bic: {method: bic}
+  wa: {method: wa}
+  ucir: {method: ucir}
+  podnet: {method: podnet}
+  foster: {method: foster}
+  beef: {method: beef}
+  beef-compress: {method: beef-compress}
+  seed: {method: seed}
+  der: {method: der}
+  der-pycil: {method: der-pycil}
+  der-two-view: {method: der-two-view}
+  der-contrastive: {method: der-contrastive}
+  dytox: {method: dytox}
+  dytox-contrastive: {method: dytox-contrastive}
+  mcg: {method: mcg}
+  mcg-contrastive: {method: mcg-contrastive}
+  joint: {method: joint}
