@@ -18,17 +18,18 @@ if [[ $# -eq 2 ]]; then
         echo "--conda needs micromamba, mamba or conda on the PATH." >&2
         exit 2
     }
-    # The libraries are needed whenever FFCV runs, so they live inside the environment.
-    prefix=$("$python" -c 'import sys; print(sys.prefix)')/ffcv-libraries
-    [[ -e $prefix/lib/libturbojpeg.so && -e $prefix/bin/c++ ]] ||
+    prefix=${FFCV_LIBRARIES:-$HOME/.local/share/cil-harness/ffcv-libraries} # needed whenever FFCV runs
+    if [[ $prefix != /* || $prefix == *[[:space:]\'\",]* ]]; then
+        echo "conda's compiler cannot work in $prefix. Set FFCV_LIBRARIES to an absolute path with a plain name." >&2
+        exit 2
+    fi
+    # PyTorch loads the system's libstdc++ first, and builds by a newer compiler than GCC 12 ask more of it.
+    [[ -e $prefix/lib/libturbojpeg.so && -e $prefix/bin/g++ ]] ||
         "$conda" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge \
-            'libopencv=4.*=headless*' libjpeg-turbo pkg-config cxx-compiler
-    ln -s "$prefix" "$scratch/prefix" # FFCV splits its flags at spaces, which the environment's path may have
-    prefix_link=$scratch/prefix
-    export PATH="$prefix_link/bin:$PATH" CC=cc CXX=c++ LDSHARED="c++ -shared" LDCXXSHARED="c++ -shared"
-    LDFLAGS=$("$python" -c 'import shlex, sys; print(shlex.quote("-Wl,-rpath," + sys.argv[1]))' "$prefix/lib")
-    export LDFLAGS
-    headers=$prefix_link/include libraries=-L$prefix_link/lib
+            libopencv=4.8 libjpeg-turbo pkg-config gxx=12
+    export PATH="$prefix/bin:$PATH" CC=gcc CXX=g++ LDFLAGS="-Wl,-rpath,$prefix/lib"
+    export CPPFLAGS="-idirafter /usr/include" # Debian's Python.h includes a file from there
+    headers=$prefix/include libraries=-L$prefix/lib
 else
     packages=(g++ pkg-config libopencv-core-dev libopencv-imgproc-dev libturbojpeg0-dev)
     if ! dpkg -s "${packages[@]}" >/dev/null 2>&1; then
@@ -52,4 +53,4 @@ describe libturbojpeg "-I$headers" "$libraries -lturbojpeg"
 # FFCV's own requirements would put the desktop OpenCV over the headless one. A cached wheel may link other libraries.
 "$python" -m pip install --quiet numba opencv-python-headless psutil setuptools tqdm
 PKG_CONFIG_PATH=$scratch "$python" -m pip install --quiet --no-deps --no-cache-dir --force-reinstall ffcv==1.0.2
-"$python" -c 'import ffcv; print("FFCV is installed in", ffcv.__path__[0])'
+"$python" -c 'import torch, ffcv; print("FFCV is installed in", ffcv.__path__[0])'
