@@ -36,6 +36,7 @@ class Progress:
     earlier_steps: int = 0  # of all finished stages
     evaluations: list[dict[str, Any]] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)
+    cpu_seconds: float = 0  # of rank 0, all its threads together
     metrics_bytes: int = 0
 
 
@@ -52,7 +53,7 @@ class Experiment:
         self.data: TaskData | None = None
         self.trainer: StageTrainer | None = None
         self.resumed: Checkpoint | None = None  # held until the phase that it stopped in begins again
-        self.activity, self.clocked_at = "setup", time.perf_counter()
+        self.activity, self.clocked_at, self.cpu_clock = "setup", time.perf_counter(), time.process_time()
         self.start = describe_start(self.config, self.benchmark, bench.runtime) | {"steps": meter.forecast.steps}
 
     def run(self) -> dict[str, Any]:
@@ -186,7 +187,8 @@ class Experiment:
                 self._publish()
 
     def _publish(self) -> dict[str, Any]:
-        results = summarise(self.start | {"seconds": self.progress.seconds}, self.progress.evaluations)
+        spent = {"seconds": self.progress.seconds, "cpu_seconds": self.progress.cpu_seconds}
+        results = summarise(self.start | spent, self.progress.evaluations)
         if self.writer:
             self.writer.write_results(results)
         return results
@@ -201,5 +203,6 @@ class Experiment:
     def _switch(self, activity: str) -> str:
         now, seconds, previous = time.perf_counter(), self.progress.seconds, self.activity
         seconds[previous] = seconds.get(previous, 0.0) + now - self.clocked_at
-        self.activity, self.clocked_at = activity, now
+        self.progress.cpu_seconds += time.process_time() - self.cpu_clock
+        self.activity, self.clocked_at, self.cpu_clock = activity, now, time.process_time()
         return previous

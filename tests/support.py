@@ -1,5 +1,6 @@
 """Real processes at little cost: each is forked from a server that has already imported torch and DeepSpeed."""
 
+import contextlib
 import multiprocessing
 import os
 import socket
@@ -142,7 +143,9 @@ def cil(*arguments, timeout=300):
         process.join(timeout)
         process.kill()
         process.join()
-        return CompletedProcess(arguments, process.exitcode, *(Path(folder, n).read_text() for n in ("stdout", "stderr")))
+        return CompletedProcess(
+            arguments, process.exitcode, *(Path(folder, n).read_text() for n in ("stdout", "stderr"))
+        )
 
 
 def wait_until(condition, timeout=120):
@@ -180,3 +183,36 @@ def assert_same_run(folder, reference):
     (results, states), (expected_results, expected_states) = outcome(folder), outcome(reference)
     assert results == expected_results
     torch.testing.assert_close(states, expected_states, rtol=0, atol=0)
+
+
+def run_interrupted(config, out, wanted):
+    """Run to the end, sending this process a real TERM at the first vote of each place that `wanted` picks.
+
+    A place has `task`, `phase`, `activity` and `stage_steps`. Returns those where the run stopped. Call it on a rank.
+    """
+    import signal
+    from collections import namedtuple
+
+    import harness
+    from harness.training.control import Control
+
+    place_type = namedtuple("Place", "task phase activity stage_steps")
+    vote, places = Control._vote, []
+
+    def signalling_vote(control, *args, **kwargs):
+        if experiment := getattr(control.save, "__self__", None):
+            progress, steps = experiment.progress, experiment.trainer.done if experiment.trainer else 0
+            place = place_type(progress.task, progress.phase, experiment.activity, steps)
+            if place not in places and place.activity != "staging" and wanted(place):
+                places.append(place)
+                signal.raise_signal(signal.SIGTERM)
+        return vote(control, *args, **kwargs)
+
+    Control._vote = signalling_vote
+    try:
+        while True:
+            with contextlib.suppress(harness.Interrupted):
+                harness.run(config, out)
+                return places
+    finally:
+        Control._vote = vote

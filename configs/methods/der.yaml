@@ -19,6 +19,10 @@ b50:
 imagenet100-b50:
   model: {stem: imagenet-3x3}
 mini:
-  train: {epochs: 15, warmup: 0, milestones: [], decay: cosine, batch_size: 64}
+  train: {epochs: 20, warmup: 0, milestones: [], decay: cosine, batch_size: 64}
   stages:
-    balance: {epochs: 45, milestones: []}
+    balance: {epochs: 60, milestones: []}
+demo:
+  train: {epochs: 15}
+  stages:
+    balance: {epochs: 45}

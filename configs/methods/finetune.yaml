@@ -4,4 +4,4 @@ class: harness.methods.replay:Finetune
 all:
   train: {epochs: 80, milestones: [40, 70]}
 mini:
-  train: {epochs: 15, milestones: []}
+  train: {epochs: 20, milestones: []}

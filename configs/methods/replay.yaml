@@ -6,6 +6,6 @@ all:
   stages:
     first: {epochs: 200, milestones: [60, 120, 170], weight_decay: 5e-4}
 mini:
-  train: {epochs: 15, milestones: [], decay: cosine, batch_size: 64}
+  train: {epochs: 20, milestones: [], decay: cosine, batch_size: 64}
   stages:
-    first: {epochs: 15, milestones: []}
+    first: {epochs: 20, milestones: []}

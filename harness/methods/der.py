@@ -12,7 +12,7 @@ from harness.methods import Batch, Losses, Phases, Stage, Task, TaskData
 from harness.methods.expansion import Expansion, ExpansionSettings
 from harness.models.backbones import build_extractor
 from harness.models.expandable import ExpandableNetwork
-from harness.models.linear import fresh_linear
+from harness.models.linear import align_weights, fresh_linear, grown_linear
 from harness.models.network import freeze, reset_linear
 
 
@@ -103,3 +103,20 @@ class DER(Expansion):
 
     def measurements(self) -> dict[str, Any]:
         return {} if self.model.alpha is None else {"alpha": self.model.alpha.tolist()}
+
+
+class PyCILDER(DER):
+    """DER as PyCIL has it: a classifier with a bias that keeps its old block, and weight aligning for a second stage."""
+
+    recipe = "der-pycil"
+
+    def classifier(self, task: Task) -> nn.Module:
+        return grown_linear(self.model.classifier if task.index else None, self.model.total_dim, task.seen_classes)
+
+    def auxiliary_head(self, dim: int, outputs: int) -> nn.Module:
+        return grown_linear(None, dim, outputs)
+
+    def stages(self, task: Task, data: TaskData) -> Phases:
+        yield from super().stages(task, data)
+        if task.index:
+            align_weights(self.model.classifier.get_parameter("weight"), task.old_classes)

@@ -17,7 +17,10 @@ class Replay(Method):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.model = ExpandableNetwork(build_extractor(config))
+        self.model = self.network()
+
+    def network(self) -> ExpandableNetwork:
+        return ExpandableNetwork(build_extractor(self.config))
 
     def expand(self, task: Task) -> None:
         old = self.model.classifier if task.index else None
