@@ -1,5 +1,6 @@
 """The Python entry points."""
 
+import logging
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
@@ -23,6 +24,7 @@ from harness.workbench import Workbench, checked_benchmark, configured_dataset
 from sharding.collectives import gather_objects
 from sharding.errors import InputError
 
+log = logging.getLogger(__name__)
 PathLike = str | os.PathLike[str]
 
 
@@ -36,7 +38,10 @@ def run(config: PathLike | Config, out: PathLike, overrides: Mapping[str, Any] |
         if isinstance(config, Config) and overrides:
             raise InputError("A resolved Config takes no overrides. Pass them to harness.config.load_config.")
         resolved = config if isinstance(config, Config) else load_config(config, overrides)
-        return _run(resolved, Path(out).expanduser())
+        results = _run(resolved, Path(out).expanduser())
+        if torch.distributed.get_rank() == 0:  # after the last collective, so no rank waits for it
+            _write_page(Path(out).expanduser())
+        return results
 
 
 def load_model(folder: PathLike, task: int | None = None) -> Network:
@@ -45,6 +50,17 @@ def load_model(folder: PathLike, task: int | None = None) -> Network:
     It takes normalised images [n, 3, S, S]. Output k scores the class `model.class_names[k]`.
     """
     return load_method(Path(folder).expanduser(), task)[0].model.requires_grad_(True).eval()
+
+
+def _write_page(out: Path) -> None:
+    page = out / "report.html"
+    try:
+        if not page.exists() or page.stat().st_mtime_ns <= (out / "results.json").stat().st_mtime_ns:
+            from harness.report import write_report
+
+            write_report([out], page)
+    except Exception as error:
+        log.warning(f"The results are saved, but {page} was not written ({error}). Try: cil report {out}")
 
 
 def _finished(config: Config, out: Path) -> dict[str, Any] | None:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import harness
-from launchers import query, train
+from launchers import cluster, query, reporting, train
 from launchers.exits import exit_status
 from launchers.local import die_with_parent
 
@@ -15,6 +15,11 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 
 app.command()(train.demo)
 app.command()(train.run)
+app.command()(cluster.submit)
+app.command()(cluster.status)
+app.command()(cluster.doctor)
+app.command(hidden=True)(cluster.slurm_rank)
+app.command()(reporting.report)
 app.command()(query.predict)
 app.command("list")(query.list_presets)
 

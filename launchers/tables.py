@@ -10,6 +10,7 @@ from typing import Any
 from harness.config import Config, load_config, parse_overrides
 from harness.forecast import forecast
 from harness.outline import planned_benchmark
+from harness.published import published_figures
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
@@ -60,4 +61,15 @@ def print_results(config: Config, results: dict[str, Any], out: Path) -> None:
         f"{results['params_millions']:.2f} M parameters on average, "
         f"{timedelta(seconds=round(sum(results['seconds'].values())))}"
     )
+    _print_published(config, results)
     print(f"Results are in {out}")
+
+
+def _print_published(config: Config, results: dict[str, Any]) -> None:
+    for published in published_figures(config, results):
+        if names := [name for name in published.figures if results.get(name) is not None]:
+            print(f"\nBeside {published.source}, row {published.label}")
+            ours, theirs = [_figure(results[name]) for name in names], [published.figures[name] for name in names]
+            print_table(["", *names], [["this run", *ours], ["published", *theirs]])
+            for departure in published.departures:
+                print(f"  * {departure}")

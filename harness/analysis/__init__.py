@@ -1,0 +1,1 @@
+"""The paper's analyses of a run, from the models that it saved after each task."""

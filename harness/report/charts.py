@@ -1,0 +1,201 @@
+"""Four kinds of chart, drawn by matplotlib. Margins are fixed, since a layout pass would double a page's cost."""
+
+import io
+import textwrap
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+WIDTH, PLOT_HEIGHT, LEFT, RIGHT, TOP, BOTTOM, LEGEND_LINE = 5.6, 2.75, 0.68, 0.14, 0.12, 0.5, 0.19  # inches
+LEGEND_CHARACTERS = 72
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a", "#8c564b", "#9a9a00", "#7f7f7f")
+MARKERS = "os^DvP"
+STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # a class may be named $5
+    "text.usetex": False,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "cil",
+    "pdf.fonttype": 42,
+    "font.family": ["DejaVu Sans", "sans-serif"],
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#777777",
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": "#e6e6e6",
+    "legend.frameon": False,
+}
+
+
+@dataclass
+class Series:
+    label: str
+    x: Sequence[float]
+    y: Sequence[float]
+    spread: Sequence[float] | None = None
+    dashed: bool = False
+    colour: int | None = None  # its place in the palette, if not its place in the chart; -1 is black
+
+
+@dataclass
+class Chart:
+    name: str  # of its files
+    title: str
+    caption: str
+    x_label: str
+    y_label: str
+
+    def entries(self) -> list[str]:
+        """The legend's."""
+        return []
+
+    def plot_height(self) -> float:
+        return PLOT_HEIGHT
+
+    def draw(self, axes: Axes) -> list[Any]:
+        """Returns a handle for each entry."""
+        raise NotImplementedError
+
+
+def _look(index: int) -> dict[str, Any]:
+    colour = "black" if index < 0 else COLOURS[index % len(COLOURS)]
+    return {"color": colour, "marker": MARKERS[max(index, 0) // len(COLOURS) % len(MARKERS)]}
+
+
+@dataclass
+class Lines(Chart):
+    series: list[Series]
+    style: str = "marked"  # or "plain", for many points; or "scattered", for points that no line joins
+    dividers: Sequence[float] = ()
+
+    def entries(self) -> list[str]:
+        return [series.label for series in self.series]
+
+    def draw(self, axes: Axes) -> list[Any]:
+        handles = []
+        for index, series in enumerate(self.series):
+            look = _look(index if series.colour is None else series.colour)
+            look |= {"linestyle": "--" if series.dashed else "-", "linewidth": 1.5, "markersize": 4}
+            look |= {"plain": {"marker": "", "linewidth": 1.1}, "scattered": {"linestyle": ""}}.get(self.style, {})
+            handles += axes.plot(series.x, series.y, markeredgewidth=0, **look)
+            if series.spread is not None:
+                y, spread = np.array(series.y), np.array(series.spread)
+                axes.fill_between(series.x, y - spread, y + spread, color=look["color"], alpha=0.12, linewidth=0)
+        if self.dividers:
+            across = axes.get_xaxis_transform()
+            axes.vlines(self.dividers, 0, 1, transform=across, colors="#cccccc", linewidth=0.7, zorder=0)
+        if self.style == "scattered":
+            axes.set(xticks=[], yticks=[])
+            return handles
+        places = sorted({x for series in self.series for x in series.x})
+        if self.style == "marked" and len(places) <= 12:
+            axes.set_xticks(places)
+        else:
+            axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+        axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+        axes.grid(axis="y")
+        return handles
+
+
+@dataclass
+class Heat(Chart):
+    """`values[row][column]`, NaN where there is none. The first row is at the top."""
+
+    values: Sequence[Sequence[float]]
+    rows: Sequence[str]
+    columns: Sequence[str]
+    limits: tuple[float, float] | tuple[None, None] = (None, None)
+    texts: Sequence[Sequence[str]] | None = None
+
+    def draw(self, axes: Axes) -> list[Any]:
+        values = np.ma.masked_invalid(np.array(self.values, dtype=float))
+        mesh = axes.pcolormesh(values, cmap="Blues", vmin=self.limits[0], vmax=self.limits[1], edgecolors="white", lw=1)
+        for axis, names in (axes.xaxis, self.columns), (axes.yaxis, self.rows):
+            every = -(-len(names) // 12)
+            axis.set_ticks(np.arange(len(names))[::every] + 0.5, names[::every])
+        axes.tick_params(length=0)
+        axes.invert_yaxis()
+        axes.spines[:].set_visible(False)
+        if max(values.shape) > 12:
+            axes.figure.colorbar(mesh, ax=axes, fraction=0.1, pad=0.03)
+            return []
+        mesh.autoscale_None()
+        for (row, column), value in np.ma.ndenumerate(values):
+            text = self.texts[row][column] if self.texts else f"{value:.1f}"
+            colour = "white" if mesh.norm(value) > 0.6 else "black"
+            size = 9 if values.shape[1] <= 6 else 7.5
+            axes.text(column + 0.5, row + 0.5, text, ha="center", va="center", color=colour, size=size)
+        return []
+
+
+@dataclass
+class Dots(Chart):
+    """Values at scattered places, as a random search leaves them."""
+
+    points: list[tuple[float, float, float]] = field(default_factory=list)
+
+    def draw(self, axes: Axes) -> list[Any]:
+        x, y, values = zip(*self.points, strict=True)
+        dots = axes.scatter(x, y, c=values, s=70, cmap="Blues", edgecolors="#555555", linewidths=0.6)
+        axes.figure.colorbar(dots, ax=axes, fraction=0.1, pad=0.03)
+        return []
+
+
+@dataclass
+class Bars(Chart):
+    bars: list[tuple[str, float]]  # each is labelled above its bar, where a long name has room
+
+    def draw(self, axes: Axes) -> list[Any]:
+        axes.barh(range(len(self.bars)), [value for _, value in self.bars], height=0.36, color=COLOURS[0])
+        for index, (label, _) in enumerate(self.bars):
+            axes.annotate(label, (0, index - 0.18), (3, 2), textcoords="offset points", va="bottom", size=8.5)
+        axes.set(yticks=[], ylim=(len(self.bars) - 0.6, -0.9))
+        axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+        axes.grid(axis="x")
+        return []
+
+    def plot_height(self) -> float:
+        return max(PLOT_HEIGHT, 0.32 * len(self.bars))
+
+
+def _figure(chart: Chart) -> Figure:
+    entries = [textwrap.fill(entry, LEGEND_CHARACTERS, max_lines=3) for entry in chart.entries()]
+    columns = max(1, min(len(entries), LEGEND_CHARACTERS // (max(map(len, entries), default=0) + 6)))
+    lines = -(-len(entries) // columns) + sum(entry.count("\n") for entry in entries)
+    below = BOTTOM + (LEGEND_LINE * lines + 0.1 if entries else 0)
+    height = TOP + chart.plot_height() + below
+    figure = Figure((WIDTH, height))
+    axes = figure.add_axes((LEFT / WIDTH, below / height, 1 - (LEFT + RIGHT) / WIDTH, chart.plot_height() / height))
+    handles = chart.draw(axes)
+    # A label's place is otherwise found by measuring every tick.
+    axes.xaxis.set_label_coords(0.5, -0.3 / chart.plot_height())
+    axes.yaxis.set_label_coords(-0.5 / (WIDTH - LEFT - RIGHT), 0.5)
+    axes.set(xlabel=chart.x_label, ylabel=chart.y_label)
+    axes.set_title("", y=1)
+    if entries:
+        anchor = (0.5, (below - BOTTOM) / height)
+        legend = figure.legend(
+            handles, ["-"] * len(entries), loc="upper center", bbox_to_anchor=anchor, ncols=columns, borderaxespad=0
+        )
+        for text, entry in zip(legend.get_texts(), entries, strict=True):
+            text.set_text(entry)  # given to `legend`, one that starts with an underscore would be dropped
+    return figure
+
+
+def render(chart: Chart, kind: str) -> bytes:
+    """`kind` is svg, pdf or png."""
+    content = io.BytesIO()
+    metadata = {"svg": dict.fromkeys(("Creator", "Date", "Format", "Type")), "pdf": {"CreationDate": None}}.get(kind)
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        if kind == "svg":  # the browser draws its text, with fonts of its own
+            warnings.filterwarnings("ignore", "Glyph .* missing from")
+        _figure(chart).savefig(content, format=kind, dpi=180, metadata=metadata)
+    return content.getvalue()

@@ -1,0 +1,138 @@
+"""The report's figures of accuracy, losses and time."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, groupby
+
+import numpy as np
+
+from harness.published import der_curve
+from harness.report.charts import Bars, Chart, Dots, Heat, Lines, Series
+from harness.report.groups import REPEATS, Group, Mean, experiment_apart_from, grouped, labels, shown
+from harness.report.runs import Run
+from harness.report.tables import title
+from harness.storage.folder import read_metrics
+
+MOST_CURVES = 24
+LOSS_POINTS = 400
+NOT_LOSSES = ("task", "stage", "step", "lr", "images_per_second", "seconds_left")
+LAMBDAS = ("method.lambda1", "method.lambda2")
+Values = Callable[[Run], Sequence[float | None] | None]  # one for each task so far
+
+
+def curves(groups: Sequence[Group], values: Values, places: Sequence[int]) -> list[Series]:
+    """Each group's mean over its finished runs. An unfinished run is dashed, and on its own."""
+    found = []
+    for index, group in enumerate(groups):
+        if rows := [row for row in map(values, group.counted) if row]:
+            table = np.array(rows, dtype=float)
+            spread = table.std(0, ddof=1).tolist() if len(rows) > 1 else None
+            label = group.label + (f" ({len(rows)} runs)" if len(rows) > 1 else "")
+            found.append(Series(label, places[: table.shape[1]], table.mean(0).tolist(), spread, colour=index))
+        for run in group.runs:
+            if not run.complete and (row := values(run)):
+                y = np.array(row, dtype=float).tolist()
+                found.append(Series(f"{run.name} (unfinished)", places[: len(y)], y, dashed=True, colour=index))
+    return found[:MOST_CURVES]
+
+
+def classes_seen(run: Run) -> list[int]:
+    return list(accumulate(run.results["classes_per_task"]))
+
+
+def accuracy(groups: Sequence[Group]) -> Iterator[Chart]:
+    first, seen = groups[0].first, classes_seen(groups[0].first)
+    published = der_curve(first.config, first.results, [run.config.protocol.order for g in groups for run in g.runs])
+    if len({repr((g.first.config.protocol.model_dump(exclude={"order"}), g.first.values["data"])) for g in groups}) > 1:
+        published = None
+    for top, key in (1, "step_accuracy"), (5, "step_accuracy_top5"):
+        series = curves(groups, lambda run, key=key: run.results[key], seen)  # type: ignore[misc]
+        caption = f"On the {first.values['split']} images of all classes seen so far."
+        caption += " A band is one standard deviation." * any(line.spread for line in series)
+        caption += f" Only the first {MOST_CURVES} are drawn." * (len(groups) > MOST_CURVES)
+        theirs = published if published and published.top == top else None
+        if series and (top == 1 or theirs):
+            if theirs:
+                series.append(Series("DER, published", seen, theirs.accuracy, dashed=True, colour=-1))
+                caption = " ".join([caption, *theirs.departures])
+            name = "accuracy" if top == 1 else "accuracy-top5"
+            yield Lines(name, "Accuracy after each task", caption, "Classes seen", f"Top-{top} accuracy (%)", series)
+
+
+def final_task_accuracy(groups: Sequence[Group]) -> Iterator[Chart]:
+    tasks = range(1, groups[0].first.results["tasks"] + 1)
+    if series := curves(groups, lambda run: run.results["accuracy_matrix"][-1] if run.complete else None, tasks):
+        caption = "The final model on each task's images, choosing among all classes (the paper's Fig. 1)."
+        yield Lines("task-accuracy", "Final accuracy on each task", caption, "Task", "Top-1 accuracy (%)", series)
+
+
+def numbered(count: int) -> list[str]:
+    return [str(number + 1) for number in range(count)]
+
+
+def accuracy_matrix(run: Run) -> Iterator[Chart]:
+    if matrix := run.results["accuracy_matrix"]:
+        values, tasks = [[*row, *[math.nan] * (len(matrix) - len(row))] for row in matrix], numbered(len(matrix))
+        caption = "Top-1 accuracy in percent, choosing among all classes seen. Read down a column to see forgetting."
+        yield Heat("matrix", "Accuracy matrix", caption, "Images of task", "After task", values, tasks, tasks, (0, 100))
+
+
+def losses(run: Run) -> Iterator[Chart]:
+    if not (lines := read_metrics(run.folder)):
+        return
+    window = -(-len(lines) // LOSS_POINTS)
+    points: dict[str, list[tuple[float, float]]] = {}
+    for _, members in groupby(lines, lambda line: (line["task"], line["stage"])):
+        stage = list(members)
+        for name in (name for name in stage[0] if name not in NOT_LOSSES):
+            pairs = np.array([(line["step"], line[name]) for line in stage if name in line], dtype=float)
+            means = [tuple(pairs[start : start + window].mean(0)) for start in range(0, len(pairs), window)]
+            points.setdefault(name, []).extend([*means, (means[-1][0], math.nan)])  # no line joins two stages
+    total = points.pop("loss")
+    series = [Series(name, [x for x, _ in own], [y for _, y in own]) for name, own in points.items()]
+    series.insert(0, Series("weighted total", [x for x, _ in total], [y for _, y in total], colour=-1))
+    for index, line in enumerate(series[1:]):
+        line.colour = index
+    ends = [list(members)[-1]["step"] for _, members in groupby(lines, lambda line: line["task"])]
+    caption = "Of the global batch, each before its weight. Grey lines divide the tasks."
+    caption += f" A point is the mean of up to {window} logged steps." * (window > 1)
+    yield Lines("losses", "Losses", caption, "Step", "Loss", series, "plain", ends[:-1])
+
+
+def time_per_phase(run: Run) -> Iterator[Chart]:
+    seconds = run.results["seconds"]
+    if total := sum(seconds.values()):
+        unit, size = ("Hours", 3600) if total > 7200 else ("Minutes", 60) if total > 300 else ("Seconds", 1)
+        longest = sorted(seconds.items(), key=lambda item: -item[1])
+        bars = [(f"{name}: {value / size:.1f} ({value / total:.0%})", value / size) for name, value in longest]
+        yield Bars("time", "Time per phase", f"{total / size:.1f} {unit.lower()} in all.", unit, "", bars)
+
+
+def lambda_maps(groups: Sequence[Group], metric: str) -> Iterator[Chart]:
+    """One for each set of experiments that differ in nothing but their lambdas."""
+    means = {g: mean for g in groups if LAMBDAS[0] in g.first.values and (mean := g.mean(metric))}
+    families = grouped(means, lambda group: experiment_apart_from(group.first, (*REPEATS, *LAMBDAS)))
+    names = labels([family[0] for family in families], elsewhere=LAMBDAS)
+    number = 0
+    for family, label in zip(families, names, strict=True):
+        cells = {(g.first.values[LAMBDAS[0]], g.first.values[LAMBDAS[1]]): means[g] for g in family}
+        if len(cells) == len(family) > 1:
+            number += 1
+            caption = f"{title(metric)} on the {family[0].first.values['split']} images, for {label}."
+            yield _lambda_map("lambdas" + f"-{number}" * (number > 1), caption, cells)
+
+
+def _lambda_map(name: str, caption: str, cells: dict[tuple[float, float], Mean]) -> Chart:
+    heading = "The weights of CEC and CFC"
+    rows, columns = sorted({one for one, _ in cells}, reverse=True), sorted({two for _, two in cells})
+    if len(rows) * len(columns) > 2 * len(cells) or any(len(shown(value)) > 5 for value in (*rows, *columns)):
+        points = [(two, one, mean.value) for (one, two), mean in cells.items()]
+        return Dots(name, heading, caption, "lambda2 (CFC)", "lambda1 (CEC)", points)
+    grid = [[cells.get((one, two)) for two in columns] for one in rows]
+    values = [[mean.value if mean else math.nan for mean in row] for row in grid]
+    texts = [[f"{mean}\n{mean.runs} run(s)" if mean else "" for mean in row] for row in grid]
+    sides = list(map(shown, rows)), list(map(shown, columns))
+    roomy = max(len(rows), len(columns)) <= 5
+    return Heat(
+        name, heading, caption, "lambda2 (CFC)", "lambda1 (CEC)", values, *sides, texts=texts if roomy else None
+    )

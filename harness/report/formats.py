@@ -1,0 +1,95 @@
+"""A table, and its text as CSV, Markdown and LaTeX. In each, a name that a user chose stays plain text."""
+
+import csv
+import io
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from harness.report.groups import Mean
+
+
+class Figure(str):
+    """A number as someone printed it: aligned like a number, and never escaped in a CSV file."""
+
+
+Cell = str | int | Mean | None
+
+
+@dataclass
+class Table:
+    name: str  # of its files
+    title: str
+    header: list[str]
+    rows: list[list[Cell]]
+    caption: str = ""
+
+    @property
+    def numeric(self) -> list[bool]:
+        columns = range(len(self.header))
+        return [all(type(row[index]) is not str for row in self.rows) for index in columns]
+
+    def texts(self) -> list[list[str]]:
+        return [["–" if cell is None else str(cell) for cell in row] for row in self.rows]
+
+
+def _spreadsheet_text(text: str) -> str:
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def _csv_fields(cell: Cell) -> tuple[object, object]:
+    """Its unrounded value, and its deviation."""
+    if isinstance(cell, Mean):
+        return cell.value, cell.deviation
+    if isinstance(cell, Figure):
+        value, _, deviation = cell.partition(" ± ")
+        return value, deviation or None
+    return _spreadsheet_text(cell) if isinstance(cell, str) else cell, None
+
+
+def as_csv(table: Table) -> str:
+    rows = [[_csv_fields(cell) for cell in row] for row in table.rows]
+    widths = [1 + any(row[index][1] is not None for row in rows) for index in range(len(table.header))]
+    header = [(name, f"{name} deviation") for name in map(_spreadsheet_text, table.header)]
+    text = io.StringIO()
+    for row in (header, *rows):
+        csv.writer(text).writerow(field for pair, width in zip(row, widths, strict=True) for field in pair[:width])
+    return text.getvalue()
+
+
+def _one_line(text: str) -> str:
+    return re.sub(r"[\x00-\x1f\x7f\x85\u2028\u2029]+", " ", text)
+
+
+def as_markdown(table: Table) -> str:
+    def line(cells: list[str]) -> str:
+        return "| " + " | ".join(re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", _one_line(cell)) for cell in cells) + " |\n"
+
+    rule = "|" + "|".join("---:" if numeric else "---" for numeric in table.numeric) + "|\n"
+    return line(table.header) + rule + "".join(map(line, table.texts()))
+
+
+LATEX = str.maketrans(
+    {character: f"\\{character}" for character in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$", "–": "--"}
+    | {"[": "{[}", "]": "{]}", "*": "{*}"}  # or the `\\` before them would take them as its arguments
+)
+
+
+def as_latex(table: Table) -> str:
+    """A `tabular` for the booktabs package."""
+
+    def line(cells: list[str]) -> str:
+        return " & ".join(_one_line(cell).translate(LATEX) for cell in cells) + r" \\"
+
+    columns = "".join("r" if numeric else "l" for numeric in table.numeric)
+    body = [r"\toprule", line(table.header), r"\midrule", *map(line, table.texts()), r"\bottomrule"]
+    return "\n".join([rf"\begin{{tabular}}{{{columns}}}", *body, r"\end{tabular}", ""])
+
+
+FORMATS: dict[str, tuple[str, Callable[[Table], str]]] = {
+    "csv": ("CSV", as_csv),
+    "md": ("Markdown", as_markdown),
+    "tex": ("LaTeX", as_latex),
+}

@@ -1,0 +1,93 @@
+"""Write a report: its page, and on request each table and figure as files."""
+
+import base64
+import functools
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import jinja2
+from markupsafe import Markup
+
+import harness
+from harness.report.charts import Chart, render
+from harness.report.contents import Contents, contents
+from harness.report.formats import FORMATS, Table
+from harness.report.runs import find_runs
+from harness.storage.atomic import write_atomically
+from sharding.errors import InputError
+
+PathLike = str | os.PathLike[str]
+
+
+def _table_file(table: Table, suffix: str) -> bytes:
+    return FORMATS[suffix][1](table).encode(errors="replace")
+
+
+def _downloads(table: Table) -> list[tuple[str, str, str]]:
+    return [
+        (name, suffix, "data:text/plain;base64," + base64.b64encode(_table_file(table, suffix)).decode())
+        for suffix, (name, _) in FORMATS.items()
+    ]
+
+
+def _inline(chart: Chart) -> Markup:
+    svg = render(chart, "svg").decode()  # matplotlib has escaped its text
+    return Markup(svg[svg.index("<svg") :])
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    loader = jinja2.FileSystemLoader(Path(__file__).parent)
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"downloads": _downloads, "inline": _inline}
+    return environment.get_template("page.html")
+
+
+def _make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot make the folder {folder}: {error.strerror}. Choose another place.") from None
+
+
+def _export(report: Contents, folder: Path) -> None:
+    for section in report.sections:
+        for table in section.tables:
+            for suffix in FORMATS:
+                write_atomically(folder / f"{section.prefix}{table.name}.{suffix}", _table_file(table, suffix))
+        for chart in section.charts:
+            for suffix in "pdf", "png":
+                write_atomically(folder / f"{section.prefix}{chart.name}.{suffix}", render(chart, suffix))
+
+
+def write_report(
+    folders: Iterable[PathLike],
+    out_file: PathLike,
+    rows: Sequence[str] = (),
+    columns: Sequence[str] = (),
+    metrics: Sequence[str] = (),
+    export: PathLike | None = None,
+) -> Path:
+    """The page for these run or sweep folders. `rows` and `columns` are config keys.
+
+    With `export`, that folder gets every table as CSV, Markdown and LaTeX, and every figure as PDF and PNG.
+    """
+    paths, out = [Path(folder).expanduser() for folder in folders], Path(out_file).expanduser()
+    if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
+        raise InputError(f"The report is one HTML file, so --out should end in .html, which {out} does not.")
+    title = paths[0].resolve().name if len(paths) == 1 else "Comparison"
+    report = contents(find_runs(paths), title, rows, columns, metrics)
+    files = None if export is None else Path(export).expanduser()
+    for folder in filter(None, (files, out.parent)):
+        _make_folder(folder)
+    write_atomically(out, _template().render(report=report, version=harness.__version__).encode(errors="replace"))
+    if files:
+        _export(report, files)
+    return out
+
+
+def figure_images(folder: PathLike) -> dict[str, bytes]:
+    """The figures of a folder's page as PNG files' contents, by name."""
+    sections = contents(find_runs([Path(folder).expanduser()]), "").sections
+    return {f"{section.prefix}{chart.name}": render(chart, "png") for section in sections for chart in section.charts}

@@ -1,0 +1,92 @@
+"""The runs that a report is about, as their folders record them."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from harness.analysis.record import read_analysis
+from harness.config import Config, experiment_settings, flatten, load_config
+from harness.storage.folder import read_config, read_results
+from sharding.errors import InputError
+
+MAX_RUNS = 2000
+HEADLINE = ("avg", "last", "avg_top5", "last_top5", "forgetting", "bwt", "fwt", "params_millions")
+
+
+@dataclass(eq=False)
+class Run:
+    folder: Path
+    name: str
+    config: Config
+    results: dict[str, Any]
+    analysis: dict[str, Any]
+
+    @property
+    def complete(self) -> bool:
+        return self.results["status"] == "complete"
+
+    @cached_property
+    def _data(self) -> dict[str, Any]:
+        dataset, sizes = self.results["dataset"], self.results["classes_per_task"]
+        resized = f", resized to {dataset['max_side']}" if dataset.get("max_side") else ""
+        return {"data": dataset["fingerprint"] + resized, "tasks": sizes, "split": self.results["evaluated_on"]}
+
+    @cached_property
+    def values(self) -> dict[str, Any]:
+        """By config key, and what the data turned out to be."""
+        return flatten(self.config.as_dict()) | self._data
+
+    @cached_property
+    def experiment(self) -> dict[str, Any]:
+        """All that decides the result."""
+        return experiment_settings(self.config) | self._data | {"preset": self.config.preset}
+
+    @cached_property
+    def changed(self) -> list[str]:
+        """The keys in which the run differs from its preset and its method's recipe."""
+        config, method = self.config, {"method": self.config.method.name}
+        usual = experiment_settings(load_config(config.preset, method | {"train.epochs": config.train.epochs}))
+        usual["train.epochs"] = load_config(config.preset, method).train.epochs
+        own = experiment_settings(config)
+        return [key for key in own | usual if own.get(key) != usual.get(key)]
+
+    @cached_property
+    def metrics(self) -> dict[str, float]:
+        """Every single figure of the run, by the name that `--metrics` takes."""
+        results, representation = self.results, self.analysis.get("representation", {})
+        found = {name: results[name] for name in HEADLINE} | {"minutes": sum(results["seconds"].values()) / 60}
+        for name, steps in results["other_step_accuracy"].items():
+            found |= {f"avg_{name}": fmean(steps), f"last_{name}": steps[-1]}
+        found |= results["measurements"][-1] if results["measurements"] else {}
+        found |= {f"{name}_representation": representation.get(name) for name in ("bwt", "fwt")}
+        return {name: value for name, value in found.items() if isinstance(value, int | float)}
+
+
+def _run_folders(folder: Path) -> list[Path]:
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder. Give the --out of a `cil run` or a `cil sweep`.")
+    if (folder / "config.yaml").is_file() and (folder / "results.json").is_file():
+        return [folder]
+    found = sorted(path.parent for path in folder.glob("*/results.json") if path.with_name("config.yaml").is_file())
+    if not found:
+        raise InputError(f"{folder} holds no run that has started. Give the --out of a `cil run` or a `cil sweep`.")
+    return found
+
+
+def find_runs(folders: Iterable[Path]) -> list[Run]:
+    """Each folder is a run, or has runs directly under it. A run is named by its path below what they all share."""
+    unique: dict[Path, Path] = {}
+    for path in (path for folder in folders for path in _run_folders(folder)):
+        unique.setdefault(path.resolve(), Path(os.path.normpath(path.absolute())))
+    if not unique or len(unique) > MAX_RUNS:
+        raise InputError(f"A report takes 1 to {MAX_RUNS:,} runs, and these folders hold {len(unique):,}.")
+    shared = os.path.commonpath([path.parent for path in unique.values()])
+    runs = []
+    for path in unique.values():
+        name = os.fsencode(path.relative_to(shared)).decode(errors="replace")
+        runs.append(Run(path, name, read_config(path), read_results(path) or {}, read_analysis(path)))
+    return runs

@@ -1,0 +1,150 @@
+"""The report's tables."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+from harness.published import Published, published_figures, published_only
+from harness.report.formats import Cell, Figure, Table
+from harness.report.groups import REPEATS, Group, Mean, labels, natural, setting, shown
+from harness.report.runs import Run
+
+TITLES = {
+    "avg": "Avg",
+    "last": "Last",
+    "avg_top5": "Avg top-5",
+    "last_top5": "Last top-5",
+    "forgetting": "Forgetting",
+    "bwt": "BWT",
+    "fwt": "FWT",
+    "params_millions": "Parameters (M)",
+    "minutes": "Minutes",
+    "bwt_representation": "BWT, representation",
+    "fwt_representation": "FWT, representation",
+}
+LEADERBOARD = ("avg", "last", "forgetting", "params_millions", "minutes")
+SPREAD = "Mean ± sample standard deviation over the finished runs, which differ only in class order and seed."
+
+
+def title(metric: str) -> str:
+    return TITLES.get(metric, metric)
+
+
+def _cell(group: Group, metric: str) -> Mean | None:
+    """Only a figure that every counted run has, so that the row's number of runs holds for it."""
+    mean = group.mean(metric)
+    if mean is None or mean.runs < len(group.counted):
+        return None
+    return Mean(mean.value, digits=mean.digits) if metric == "params_millions" else mean
+
+
+def summary(groups: Sequence[Group], metrics: Sequence[str]) -> Table:
+    rows: list[list[Cell]] = [
+        [group.label, *(_cell(group, metric) for metric in metrics), len(group.counted)] for group in groups
+    ]
+    return Table("summary", "Summary", ["Experiment", *map(title, metrics), "Runs"], rows, SPREAD)
+
+
+def more_metrics(groups: Sequence[Group], already: Sequence[str]) -> Table | None:
+    names = dict.fromkeys(name for group in groups for run in group.counted for name in run.metrics)
+    if not (metrics := [name for name in names if name not in already]):
+        return None
+    table = summary(groups, metrics)
+    return Table(
+        "more-metrics", "Other metrics", table.header, table.rows, "A figure is shown if all the runs have it."
+    )
+
+
+def pivot(groups: Sequence[Group], rows: Sequence[str], columns: Sequence[str], metrics: Sequence[str]) -> Table:
+    """Experiments that agree in the chosen keys but not in another get a row each, and never one mean."""
+    headings = [", ".join(setting(group.first, key) for key in columns) for group in groups]
+    order = sorted(set(headings), key=natural)
+    lines: list[tuple[str, dict[str, Group]]] = []
+    for label, heading, group in zip(labels(groups, rows, columns), headings, groups, strict=True):
+        cells = next((cells for name, cells in lines if name == label and heading not in cells), None)
+        if cells is None:
+            lines.append((label, cells := {}))
+        cells[heading] = group
+    body: list[list[Cell]] = []
+    for label, cells in lines:
+        body.append([label])
+        for group in (cells.get(heading, Group([])) for heading in order):
+            body[-1] += [*(_cell(group, metric) for metric in metrics), len(group.counted)]
+    header = [f"{heading}: {name}" for heading in order for name in (*map(title, metrics), "Runs")]
+    return Table("table", f"By {', '.join([*rows, *columns])}", ["Experiment", *header], body, SPREAD)
+
+
+def beside_published(groups: Sequence[Group]) -> Table | None:
+    pairs: list[tuple[Group | None, list[Published]]] = []
+    others: dict[str, Published] = {}
+    for group in (group for group in groups if group.counted):
+        run = group.counted[0]
+        if found := published_figures(run.config, run.results, group.orders):
+            pairs.append((group, found))
+        others |= {entry.label: entry for entry in published_only(run.config, run.results, group.orders)}
+    if not pairs:
+        return None
+    pairs.append((None, list(others.values())))
+    printed = dict.fromkeys(name for _, found in pairs for entry in found for name in entry.figures)
+    metrics = [name for name in TITLES | printed if name in printed]
+    rows: list[list[Cell]] = []
+    for ours, found in pairs:
+        if ours:
+            source = f"Ours, {len(ours.counted)} run(s)"
+            rows.append([ours.label, source, *(_cell(ours, metric) for metric in metrics), ""])
+        for entry in found:
+            figures = [Figure(entry.figures[name]) if name in entry.figures else None for name in metrics]
+            rows.append([entry.label, entry.source, *figures, " ".join(entry.departures)])
+    header = ["Experiment", "Source", *map(title, metrics), "Departures"]
+    return Table("published", "Beside the published figures", header, rows)
+
+
+def run_list(groups: Sequence[Group]) -> Table:
+    rows: list[list[Cell]] = []
+    for group in groups:
+        counted = group.counted
+        for run in group.runs:
+            done = f"unfinished, {len(run.results['step_accuracy'])} of {run.results['tasks']} tasks"
+            status = "finished" if run in counted else "a repeat, counted once" if run.complete else done
+            figures = [Mean(run.metrics[name]) if run.complete else None for name in ("avg", "last")]
+            repeat = [shown(run.values[key]) for key in REPEATS]
+            rows.append([run.name, group.label, *repeat, status, *figures])
+    return Table("runs", "Runs", ["Run", "Experiment", "Class order", "Seed", "Status", "Avg", "Last"], rows)
+
+
+def by_task(run: Run) -> Table:
+    results = run.results
+    columns = {"Top-1": results["step_accuracy"], "Top-5": results["step_accuracy_top5"]}
+    columns |= results["other_step_accuracy"] | {"Parameters (M)": [n / 1e6 for n in results["step_parameters"]]}
+    bounds = [0, *accumulate(results["classes_per_task"])]
+    rows: list[list[Cell]] = []
+    for task in range(len(results["step_accuracy"])):
+        names = results["class_names"][bounds[task] : bounds[task + 1]]
+        listed = ", ".join(names[:10]) + (f", and {len(names) - 10} more" if len(names) > 10 else "")
+        rows.append([task + 1, bounds[task + 1], *(Mean(values[task]) for values in columns.values()), listed])
+    return Table("tasks", "After each task", ["Task", "Classes seen", *columns, "New classes"], rows)
+
+
+def record(run: Run) -> Table:
+    results, hardware = run.results, run.results["hardware"]
+    ranks = f"{results['world_size']} × {hardware['name']} ({hardware['device']}, {hardware['threads']} thread(s))"
+    facts = {
+        "Method and preset": f"{run.config.method.name} on {run.config.preset}",
+        "Changed from the recipe": ", ".join(f"{key}={shown(run.values.get(key))}" for key in run.changed) or "nothing",
+        "Class order and seed": f"{shown(run.config.protocol.order)}, {run.config.seed}",
+        "Data": f"{results['dataset'].get('format')}, fingerprint {run.values['data']}",
+        "Latest start": f"{ranks}, {results['precision']}, ZeRO stage {results['zero_stage']}",
+        "Restarts": str(results["restarts"]),
+        "Versions": ", ".join(f"{name} {version}" for name, version in results["versions"].items()),
+    }
+    facts |= {f"Not analysed: {name}": reason for name, reason in run.analysis.get("skipped", {}).items()}
+    return Table("record", "Record", ["Item", "Value"], [[key, value] for key, value in facts.items()])
+
+
+def ranked(groups: Sequence[Group], metric: str | None) -> list[Group]:
+    """Best first by `metric`, or else in the order of their labels. Groups without the figure come last."""
+    ordered = sorted(groups, key=lambda group: natural(group.label))
+    if metric is None:
+        return ordered
+    sign = 1 if metric in ("forgetting", "params_millions", "minutes") else -1
+    have, lack = ([g for g in ordered if (g.mean(metric) is None) == missing] for missing in (False, True))
+    return sorted(have, key=lambda group: sign * (group.mean(metric) or Mean(0)).value) + lack
