@@ -1,0 +1,7 @@
+format: 1
+about: Four GPUs on each node, for a site that takes --gres
+gpus_per_node: 4
+gres: gpu
+cpus_per_task: 8
+mem: 160G
+time: 1-00:00:00

@@ -1,0 +1,163 @@
+"""Check that this machine, or these ranks, can train: by doing a little of it."""
+
+import io
+import os
+import platform
+import shutil
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import redirect_stderr
+from importlib import metadata
+
+import torch
+import torch.distributed as dist
+
+import harness
+from harness.config import Config, flatten, load_config
+from harness.errors import Interrupted, RunError
+from harness.forecast import forecast
+from harness.training.runtime import Runtime, start_runtime
+from harness.workbench import checked_benchmark
+from launchers.exits import is_first_rank
+from sharding.collectives import gather_objects
+from sharding.errors import InputError
+
+MESSAGE_VALUES = 1 << 22
+# Two tasks, so that a frozen extractor runs too.
+TRIAL = {"protocol.classes": 4, "data.train_per_class": 8, "data.test_per_class": 4, "model.width": 8}
+TRIAL |= {"train.epochs": 1, "train.batch_size": 16}
+
+
+def _versions() -> str:
+    names = ("torch", "torchvision", "deepspeed")
+    packages = ", ".join(f"{name} {metadata.version(name)}" for name in names)
+    return f"cil-harness {harness.__version__}, Python {platform.python_version()}, {packages}"
+
+
+def has_kernels(capability: tuple[int, int], architectures: list[str]) -> bool:
+    """Machine code (sm_80) runs on later GPUs of the same generation, and PTX (compute_80) on any later GPU."""
+    for kind, _, number in (name.rstrip("af").partition("_") for name in architectures):
+        built = divmod(int(number), 10) if number.isdecimal() else None
+        if built is None or (built <= capability and (kind == "compute" or built[0] == capability[0])):
+            return True
+    return False
+
+
+def _device(runtime: Runtime) -> str:
+    hardware = runtime.hardware()
+    if runtime.device.type != "cuda":
+        if shutil.which("nvidia-smi") and not torch.cuda.is_available():
+            why = f"it is built for CUDA {torch.version.cuda}" if torch.version.cuda else "it is a CPU build"
+            return f"{hardware['name']}. An NVIDIA driver is installed, but PyTorch sees no GPU ({why})"
+        return f"{hardware['name']}, {hardware['threads']} thread(s), {runtime.precision}"
+    card = torch.cuda.get_device_properties(runtime.device)
+    if not has_kernels((card.major, card.minor), torch.cuda.get_arch_list()):
+        raise RunError(f"This PyTorch has no kernels for the {card.name}. Install a build for an older CUDA.")
+    return f"{card.name}, {card.total_memory / 2**30:.0f} GiB, {runtime.precision}"
+
+
+def _collectives(runtime: Runtime) -> str:
+    ranks, seconds = runtime.world_size, 0.0
+    for _ in range(2):  # the first also connects
+        values = torch.full((MESSAGE_VALUES,), runtime.rank + 1.0, device=runtime.device)
+        began = time.perf_counter()
+        dist.all_reduce(values)
+        runtime.synchronize()
+        seconds = time.perf_counter() - began
+        if not (values == ranks * (ranks + 1) / 2).all():
+            raise RunError("An all-reduce gave a wrong sum. Ask the site about its interconnect.")
+    if ranks == 1:
+        return f"{dist.get_backend()}, 1 rank. Add --nproc, or start it with srun, to try more"
+    return f"{dist.get_backend()}, {ranks} ranks sum 16 MiB in {1000 * seconds:.1f} ms"
+
+
+def _training(config: Config, runtime: Runtime) -> str:
+    settings = flatten(config.as_dict())
+    own = {key: value for key, value in settings.items() if key.startswith(("engine.", "train.precision"))}
+    with tempfile.TemporaryDirectory(prefix="cil-doctor-") as folder, redirect_stderr(io.StringIO()):
+        results = harness.run(load_config("demo", TRIAL | own), folder)
+    compiled = ", compiled" if runtime.compiled else ""
+    return f"{results['steps']} steps through DeepSpeed at ZeRO stage {results['zero_stage']}{compiled}"
+
+
+def _data(config: Config) -> str:
+    benchmark = checked_benchmark(config)
+    expected, dataset = forecast(config, benchmark), benchmark.dataset
+    return (
+        f"{dataset.details.get('format')}, {len(dataset.class_names)} classes, {len(dataset.labels['train']):,} "
+        f"training images; {len(benchmark.tasks)} tasks, {expected.steps:,} steps"
+    )
+
+
+def _compiler() -> str:
+    if compiler := shutil.which(os.environ.get("CC", "gcc")) or shutil.which("clang"):
+        return compiler
+    raise InputError("None found. A GPU run needs one for torch.compile, or else engine.compile=false.")
+
+
+def _slurm() -> str:
+    from launchers.slurm.executor import require_slurm
+    from launchers.slurm.jobs import slurm_output
+
+    require_slurm()
+    return f"{slurm_output('sbatch', '--version')}, submitit {metadata.version('submitit')}"
+
+
+def _ffcv() -> str:
+    from sharding import beton
+
+    beton.adapter()
+    return metadata.version("ffcv")
+
+
+class Examination:
+    """Every rank makes every check, and rank 0 prints what they found."""
+
+    def __init__(self) -> None:
+        self.runtime: Runtime | None = None
+        self.failed: list[str] = []
+
+    def check(self, name: str, probe: Callable[[], str], optional: bool = False) -> bool:
+        try:
+            verdict, text = "ok", probe()
+        except Interrupted:
+            raise
+        except Exception as error:
+            known = isinstance(error, InputError | RunError)
+            verdict, text = (
+                "absent" if optional else "FAILED",
+                str(error) if known else f"{type(error).__name__}: {error}",
+            )
+        found = gather_objects((verdict, text), self.runtime.host_group) if self.runtime else [(verdict, text)]
+        passed = all(verdict == "ok" for verdict, _ in found)
+        if is_first_rank():
+            for verdict, text in dict.fromkeys(found) if name == "device" or not passed else found[:1]:
+                ranks = [str(rank) for rank, own in enumerate(found) if own == (verdict, text)]
+                where = (
+                    "" if len(ranks) == len(found) or (passed and name != "device") else f" (rank {', '.join(ranks)})"
+                )
+                print(f"{verdict:<8}{name:<13}{text}{where}", flush=True)
+        if not passed and not optional:
+            self.failed.append(name)
+        return passed
+
+
+def examine(config: Config) -> None:
+    examination = Examination()
+    check = examination.check
+    check("versions", _versions)
+    runtime = examination.runtime = start_runtime(config)
+    if check("device", lambda: _device(runtime)) and check("collectives", lambda: _collectives(runtime)):
+        check("training", lambda: _training(config, runtime))
+    if config.data.path:
+        check("data", lambda: _data(config))
+    check("C compiler", _compiler, optional=not runtime.compiled)
+    check("SLURM", _slurm, optional=True)
+    check("WebDataset", lambda: metadata.version("webdataset"), optional=True)
+    check("FFCV", _ffcv, optional=True)
+    check("W&B", lambda: metadata.version("wandb"), optional=True)
+    if examination.failed:
+        error = RunError(f"These checks failed: {', '.join(examination.failed)}.")
+        error.on_every_rank = True  # type: ignore[attr-defined]
+        raise error

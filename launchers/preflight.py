@@ -1,0 +1,47 @@
+"""Find what would be refused later, before a run waits in a queue or behind other trials."""
+
+from pathlib import Path
+from typing import Any
+
+from harness.config import Config
+from harness.forecast import Forecast, forecast
+from harness.outline import SIZES, Outline
+from harness.protocol import Benchmark
+from harness.storage.folder import check_same_data, check_same_experiment, read_results
+from harness.workbench import configured_dataset
+from sharding.dataset import Dataset
+
+
+def finished_results(folder: Path) -> dict[str, Any] | None:
+    results = read_results(folder)
+    return results if results and results["status"] == "complete" else None
+
+
+class Preflight:
+    """Opens each dataset once, however many runs use it.
+
+    For a dry run the data may be left out. Data that only the compute nodes can see is not opened at all.
+    """
+
+    def __init__(self, dry_run: bool = False, open_data: bool = True) -> None:
+        self.dry_run, self.open_data = dry_run, open_data
+        self.datasets: dict[str | None, Dataset] = {}
+
+    def dataset(self, config: Config) -> Dataset | None:
+        path = config.data.path
+        if (self.dry_run and config.protocol.dataset in SIZES) if path is None else not self.open_data:
+            return None
+        if path not in self.datasets:
+            self.datasets[path] = configured_dataset(config)
+        return self.datasets[path]
+
+    def check(self, config: Config, out: Path | None) -> Forecast | None:
+        """The run's forecast, if the data or its published size is known."""
+        if out:
+            check_same_experiment(out, config)
+        dataset = self.dataset(config)
+        if dataset and out:
+            check_same_data(out, dataset.fingerprint)
+        if not dataset and config.protocol.dataset in SIZES and self.dry_run:
+            dataset = Outline(*SIZES[config.protocol.dataset])
+        return forecast(config, Benchmark(config, dataset)) if dataset else None

@@ -1,0 +1,116 @@
+"""What a job does on its first node: start the ranks, wait for them, and requeue if a signal stopped them."""
+
+import logging
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness import signals
+from harness.config.files import CONFIGS
+from harness.errors import RunError
+from harness.plugins import SNAPSHOT_VARIABLE
+from harness.storage.folder import read_metrics, read_results
+from launchers.exits import FAILED, REFUSED, STOPPED
+from launchers.local import _free_port, cil_command
+from launchers.slurm.jobs import Starts, log_file, read_starts, slurm_output
+from launchers.slurm.resources import Resources
+
+REQUEUE_ATTEMPTS = 3
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The function that submitit pickles. It runs once at every start of the job, from the code's snapshot."""
+
+    out: Path
+    directory: Path  # where the command was typed
+    resources: Resources
+    sweep: Path | None = None  # whose page to bring up to date afterwards
+
+    def __call__(self) -> None:
+        # In place of submitit's handlers, which ignore TERM, and on USR2 requeue before anything is saved.
+        signals.catch_until_exit()
+        logging.getLogger("submitit").setLevel(logging.WARNING)
+        job_id = os.environ["SLURM_JOB_ID"]
+        if "SLURM_ARRAY_TASK_ID" in os.environ:
+            job_id = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+        with log_file(self.out, job_id).open("a") as log:
+            for stream in (sys.stdout, sys.stderr):
+                os.dup2(log.fileno(), stream.fileno())
+
+        starts = count_start(self.out, job_id)
+        if starts.stalls >= self.resources.max_stalls:
+            print(
+                f"error: {starts.stalls} starts in a row made no progress, so the job gives up. Raise --time or "
+                "--max-stalls, or choose a partition with less preemption, and run the same command."
+            )
+            starts.status = FAILED
+        else:
+            print(f"Start {starts.count} of job {job_id}, on {os.environ['SLURM_JOB_NODELIST']}.")
+            starts.status = self._train()
+        with suppress(RunError):  # a full disk must not cost the requeue
+            starts.record(self.out)
+        if starts.status == STOPPED:
+            requeue_unless_ending(job_id)
+        elif self.sweep:
+            subprocess.run(cil_command(["sweep-page", str(self.sweep)]), env=self._environment(), check=False)
+        sys.exit(starts.status)  # returning would make submitit record a result for a job that is only requeued
+
+    def _environment(self) -> dict[str, str]:
+        return os.environ | {SNAPSHOT_VARIABLE: str(CONFIGS.parent / "plugins")}
+
+    def _train(self) -> int:
+        resources = self.resources
+        # Rank 0 runs on this node, so a port that is free here will do. A setup line may choose either.
+        meeting = {"MASTER_ADDR": os.environ["SLURMD_NODENAME"], "MASTER_PORT": str(_free_port())}
+        options = [
+            *("unbuffered", "export=ALL", "kill-on-bad-exit=1", "distribution=block", f"chdir={self.directory}"),
+            f"ntasks={resources.nodes * resources.ranks_per_node}",
+            f"ntasks-per-node={resources.ranks_per_node}",
+            "cpu-bind=none",  # the ranks of a node divide its cores among themselves
+        ]
+        if resources.cpus_per_task:  # since SLURM 22.05, srun does not take it from the job
+            options.append(f"cpus-per-task={resources.cpus_per_task}")
+        if signals.stop_requested():
+            return STOPPED
+        command = ["srun", *(f"--{option}" for option in options + resources.srun)]
+        command += cil_command(["slurm-rank", str(self.out)])
+        status = subprocess.run(command, env=meeting | self._environment(), check=False).returncode
+        if (read_results(self.out) or {}).get("status") == "complete" and status != REFUSED:
+            return 0
+        if status == 0 or status - 128 in signals.STOP_SIGNALS:  # the latter: before a rank had begun to catch them
+            return STOPPED
+        return REFUSED if status == REFUSED else FAILED
+
+
+def count_start(out: Path, job_id: str) -> Starts:
+    starts, lines = read_starts(out, job_id), read_metrics(out)
+    reached = len((read_results(out) or {}).get("step_accuracy", [])), lines[-1]["step"] if lines else 0
+    if starts.furthest is None or reached > tuple(starts.furthest):
+        starts.furthest, starts.stalls = reached, 0
+    else:
+        starts.stalls += 1
+    starts.count, starts.status = starts.count + 1, None
+    starts.record(out)
+    return starts
+
+
+def requeue_unless_ending(job_id: str) -> None:
+    """A job that is still RUNNING was only warned, of its time limit or of preemption, and ends for good if it exits.
+
+    Any other is already being requeued by SLURM, or was cancelled, and `scontrol requeue` would bring it back.
+    """
+    for attempt in range(REQUEUE_ATTEMPTS):
+        try:
+            if slurm_output("squeue", "-h", f"--jobs={job_id}", "--format=%T") == "RUNNING":
+                print("Requeueing the job.")
+                slurm_output("scontrol", "requeue", job_id)
+            return
+        except RunError as error:
+            print(f"warning: {error}")
+            time.sleep(2**attempt)
+    print("The job could not requeue itself. Run the same command to continue.")

@@ -1,0 +1,91 @@
+"""Hand checked runs to SLURM."""
+
+import logging
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import yaml
+
+from harness.config import Config
+from harness.storage.atomic import write_atomically, writing
+from harness.storage.lock import FolderLock, live_holder
+from launchers.slurm.batch import Batch
+from launchers.slurm.executor import Executor, require_slurm
+from launchers.slurm.jobs import Job, Queue
+from launchers.slurm.resources import Resources
+from launchers.slurm.snapshot import take_snapshot
+from sharding.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+def occupant(folder: Path, queue: Queue) -> str | None:
+    """The job or process that has this run in hand, in words."""
+    if job := queue.live_job(folder):
+        return f"job {job.id}, which is {queue.state(job)}"
+    holder = live_holder(folder)
+    return f"process {holder['pid']} on {holder['host']}" if holder else None
+
+
+@contextmanager
+def submitting(out: Path) -> Iterator[None]:
+    """Two commands must not both find a run idle and queue it. A refusal leaves no folder that was not there."""
+    require_slurm()
+    made = [folder for folder in (out / "slurm", out / "code", out, *out.parents) if not folder.exists()]
+    try:
+        (out / "slurm").mkdir(parents=True, exist_ok=True)
+        lock = FolderLock(out / "slurm")
+    except OSError as error:
+        raise InputError(f"Cannot write in {out}: {error.strerror}. Mend that, or choose another --out.") from None
+    try:
+        yield
+    finally:
+        lock.release()
+        for folder in made:
+            with suppress(OSError):
+                folder.rmdir()
+
+
+def _placed(config: Config, resources: Resources) -> Config:
+    """A job that was given GPUs must fail, and not train on the CPU, if PyTorch cannot use them."""
+    if config.engine.device != "auto" or resources.gpus is None:
+        return config
+    engine = config.engine.model_copy(update={"device": "cuda" if resources.gpus else "cpu"})
+    return config.model_copy(update={"engine": engine})
+
+
+class Submission:
+    """One run in `out` itself, or a sweep's runs in folders under it, as a job array."""
+
+    def __init__(self, out: Path, runs: Mapping[Path, Config], resources: Resources, parallel: int = 1) -> None:
+        if resources.gpus == 0 and any(config.engine.device == "cuda" for config in runs.values()):
+            raise InputError("engine.device=cuda needs GPUs, and --gpus-per-node is 0. Change one of them.")
+        self.out, self.runs, self.resources = out, runs, resources
+        self.snapshot = take_snapshot(out, runs.values())
+        self.executor = Executor(out, self.snapshot.folder, resources, len(runs), parallel)
+
+    def queue(self) -> list[Job]:
+        """Call it inside `submitting`."""
+        resources = self.resources
+        own = [self.snapshot.folder, *(path for run in self.runs for path in (run, run / "slurm" / "config.yaml"))]
+        new = [path for path in own if not path.exists()]
+        try:
+            self.snapshot.write()
+            for folder, config in self.runs.items():
+                with writing(folder):
+                    (folder / "slurm").mkdir(parents=True, exist_ok=True)
+                content = yaml.safe_dump(_placed(config, resources).as_dict(), sort_keys=False)
+                write_atomically(folder / "slurm" / "config.yaml", content.encode())
+            batches = [Batch(run, Path.cwd(), resources, None if run == self.out else self.out) for run in self.runs]
+            jobs = self.executor.queue(batches)
+        except InputError:
+            for path in new:
+                shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+            raise
+        for folder, job in zip(self.runs, jobs, strict=True):
+            job.record(folder)
+        if resources.gpus and not resources.cpus_per_task and "cpus-per-gpu" not in resources.directives():
+            log.warning("Without --cpus-per-task many sites give each GPU one core, too few to decode JPEGs.")
+        return jobs

@@ -1,0 +1,80 @@
+"""Where a run, or each run of a sweep, has got to. It reads the folder and asks SLURM; it needs no torch."""
+
+import os
+from datetime import timedelta
+from pathlib import Path
+
+from harness.errors import RunError
+from harness.storage.folder import read_metrics, read_results
+from harness.storage.lock import live_holder
+from launchers.exits import FAILED, REFUSED
+from launchers.slurm.jobs import JobState, Queue, log_file, read_job, read_starts
+from sharding.errors import InputError
+
+COLUMNS = ("state", "job", "task", "step", "speed", "time left", "restarts", "avg", "last")
+
+
+def is_run(folder: Path) -> bool:
+    return os.path.isfile(folder / "config.yaml") or os.path.isfile(folder / "slurm" / "job.json")  # noqa: PTH113
+
+
+def runs_in(folder: Path) -> list[Path]:
+    """The run itself, or the runs of a sweep."""
+    if is_run(folder):
+        return [folder]
+    runs = sorted(filter(is_run, folder.iterdir())) if folder.is_dir() else []
+    if not runs:
+        raise InputError(f"{folder} holds no run. Give the --out of a `cil run`, `cil submit` or `cil sweep`.")
+    return runs
+
+
+def describe(folder: Path, queue: Queue) -> dict[str, str]:
+    """What is known, by the names in COLUMNS and "log"."""
+    results, job, facts = read_results(folder), read_job(folder), {}
+    state, failed = JobState("GONE"), False
+    if job:
+        try:
+            state = queue.state(job)
+            facts["job"] = f"{job.id} {state}"
+        except RunError:
+            facts["job"] = f"{job.id} unknown, as squeue does not answer"
+        failed = read_starts(folder, job.id).status in (FAILED, REFUSED)
+        failed |= state.name in ("FAILED", "OUT_OF_MEMORY") and read_starts(folder, job.id).status is None
+    if results and results["status"] == "complete":
+        word = "complete"
+    elif state.live:
+        word = "queued" if state.name == "PENDING" else "running"
+    else:
+        word = "running" if live_holder(folder) else "failed" if failed else "stopped"
+    facts = {"state": word} | facts
+
+    if results:
+        lines, tasks = read_metrics(folder), results["tasks"]
+        line, task = lines[-1] if lines else {}, min(len(results["step_accuracy"]), tasks - 1)
+        stage = f" {line['stage']}" if line.get("task") == task and word != "complete" else ""
+        facts |= {"task": f"{task + 1}/{tasks}{stage}", "step": f"{line.get('step', 0)}/{results['steps']}"}
+        if line and word != "complete":
+            facts["speed"] = f"{line['images_per_second']:,.0f} images/s"
+            facts["time left"] = str(timedelta(seconds=line["seconds_left"]))
+        facts["restarts"] = str(results["restarts"])
+        if results["step_accuracy"]:
+            facts |= {name: f"{results[name]:.2f}" for name in ("avg", "last")}
+    return facts | ({"log": str(log_file(folder, job.id))} if job else {})
+
+
+def print_columns(rows: list[list[str]]) -> None:
+    """The first row is the header. A column with nothing under it is left out."""
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    widths = [max(map(len, column)) for column in columns]
+    for row in zip(*columns, strict=True):
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def print_status(folder: Path) -> None:
+    queue = Queue()
+    if is_run(folder):
+        for name, value in describe(folder, queue).items():
+            print(f"{name:<11}{value}")
+        return
+    runs = {run.name: describe(run, queue) for run in runs_in(folder)}
+    print_columns([["run", *COLUMNS], *([run, *(facts.get(c, "") for c in COLUMNS)] for run, facts in runs.items())])
