@@ -20,6 +20,8 @@ app.command()(cluster.status)
 app.command()(cluster.doctor)
 app.command(hidden=True)(cluster.slurm_rank)
 app.command()(reporting.report)
+app.command()(reporting.analyze)
+app.command()(reporting.export)
 app.command()(query.predict)
 app.command("list")(query.list_presets)
 

@@ -73,3 +73,22 @@ def _print_published(config: Config, results: dict[str, Any]) -> None:
             print_table(["", *names], [["this run", *ours], ["published", *theirs]])
             for departure in published.departures:
                 print(f"  * {departure}")
+
+
+def print_analysis(analysis: dict[str, Any], folder: Path) -> None:
+    titles = {
+        "task_accuracy": "final accuracy",
+        "plasticity": "plasticity",
+        "task_identity": "right task",
+        "old_as_new": "old as new",
+        "reference": "from scratch",
+    }
+    columns = {title: analysis[key] for key, title in titles.items() if analysis.get(key)}
+    rows = [[task, *map(_figure, row)] for task, row in enumerate(zip(*columns.values(), strict=True), start=1)]
+    print_table(["task", *columns], rows)
+    print(f"fwt {_figure(analysis['fwt'])}")
+    if refitted := analysis.get("representation"):
+        print(f"For representation: bwt {_figure(refitted['bwt'])}, fwt {_figure(refitted['fwt'])}")
+    for name, reason in analysis["skipped"].items():
+        print(f"Not analysed: {name}. {reason}")
+    print(f"The figures are in {folder / 'report.html'}")

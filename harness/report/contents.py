@@ -53,7 +53,7 @@ def _one_run(group: Group, metrics: Sequence[str]) -> Contents:
     ]
     if run.analysis:
         charts = [*figures.final_task_accuracy([group]), *analyses.compared([group]), *analyses.of_run(run)]
-        sections.append(Section("Analyses", text=f"Of the first {run.analysis['tasks']} task(s).", charts=charts))
+        sections.append(Section("Analyses", charts=charts))
     more = [tables.summary([group], list(run.metrics))] if run.complete else []
     for table in more:
         table.caption = ""

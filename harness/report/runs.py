@@ -88,5 +88,7 @@ def find_runs(folders: Iterable[Path]) -> list[Run]:
     runs = []
     for path in unique.values():
         name = os.fsencode(path.relative_to(shared)).decode(errors="replace")
-        runs.append(Run(path, name, read_config(path), read_results(path) or {}, read_analysis(path)))
+        results, analysis = read_results(path) or {}, read_analysis(path)
+        current = analysis.get("tasks") == len(results["step_accuracy"])  # not if the run has gone on since
+        runs.append(Run(path, name, read_config(path), results, analysis if current else {}))
     return runs

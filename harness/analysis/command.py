@@ -1,0 +1,66 @@
+"""Analyse a run folder: set the ranks up, hold the folder, and record what is found."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from harness import signals
+from harness.analysis.suite import Analysis
+from harness.config import Config, differences, load_config
+from harness.errors import Interrupted
+from harness.report import write_report
+from harness.storage.folder import RunWriter, check_same_data, read_config, read_results
+from harness.training.bank import bank_folder, check_room
+from harness.training.control import Control
+from harness.training.runtime import start_runtime
+from harness.workbench import Workbench, checked_benchmark
+from sharding.errors import InputError
+
+PROBE_EPOCHS = 10
+
+
+def _config(folder: Path, overrides: Mapping[str, Any]) -> Config:
+    stored = read_config(folder)
+    config = load_config(folder / "config.yaml", overrides) if overrides else stored
+    if changed := differences(stored, config):
+        raise InputError(
+            f"An analysis cannot change {', '.join(changed)}: that would be another experiment. "
+            "Only keys that say where and how it runs may be given, such as data.path or engine.device."
+        )
+    return config
+
+
+def analyze(
+    folder: Path, overrides: Mapping[str, Any] | None = None, reference: bool = False, epochs: int = PROBE_EPOCHS
+) -> dict[str, Any]:
+    """Write the folder's `analysis.json` and page, and return the former. Under `torchrun`, call it on every rank."""
+    with signals.catching(), torch.random.fork_rng(devices=[]), torch.enable_grad():
+        try:
+            return _analyze(folder, _config(folder, overrides or {}), reference, epochs)
+        except Interrupted:
+            raise Interrupted("Stopped. The classifiers trained so far are kept; run it again to continue.") from None
+
+
+def _analyze(folder: Path, config: Config, reference: bool, epochs: int) -> dict[str, Any]:
+    control = Control(start_runtime(config), config.checkpoint.every_seconds)
+    with ExitStack() as stack:
+        with control.together():
+            writer = stack.enter_context(closing(RunWriter(folder))) if control.runtime.rank == 0 else None
+        with control.together():
+            results = read_results(folder)
+            if not results or not results["accuracy_matrix"]:
+                raise InputError(f"{folder} has no model yet: none of its tasks is done. Let the run go on first.")
+        benchmark = control.wait_for(lambda: checked_benchmark(config))
+        with control.together():
+            check_same_data(folder, benchmark.dataset.fingerprint)
+            check_room(bank_folder(config.engine.bank_dir), 0)
+            bench = stack.enter_context(closing(Workbench(config, benchmark, control)))
+        analysis = Analysis(bench, folder, results, epochs, reference).run()
+        if writer:
+            if analysis["fwt"] is not None and results["status"] == "complete":
+                writer.write_results(results | {"fwt": analysis["fwt"]})
+            write_report([folder], folder / "report.html")
+    return analysis

@@ -1,0 +1,100 @@
+"""The small methods that the analyses train, on the same loop as any other."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from harness.config import Config, Schedule
+from harness.forecast import expand, new_method
+from harness.methods import Batch, Losses, Method, Stage, Task
+from harness.models.expandable import ExpandableNetwork
+from harness.models.linear import fresh_linear
+from harness.models.network import Network, freeze
+from sharding.plan import Ids
+
+PROBE_VIEWS = 2  # fixed augmentations of each image, so that the frozen features are computed once
+PROBE_BATCH = 256
+PROBE_LEAST_STEPS = 100  # a small task still gets enough updates to converge
+
+
+class Features(nn.Module):
+    """A model's features, or some of their columns, as one extractor."""
+
+    def __init__(self, model: Network, columns: slice = slice(None)) -> None:
+        super().__init__()
+        self.model, self.columns = model, columns
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.model.features(images)[:, self.columns]
+
+
+class ProbeNetwork(Network):
+    """Features are standardised, so that one learning rate suits every method and no score depends on their scale."""
+
+    def __init__(self, extractors: Sequence[nn.Module], width: int, classes: range) -> None:
+        super().__init__()
+        self.extractors, self.first = nn.ModuleList(map(freeze, extractors)), classes.start
+        linear = nn.Linear(width, len(classes))
+        nn.init.zeros_(linear.weight)
+        nn.init.zeros_(linear.bias)
+        self.head = nn.Sequential(nn.BatchNorm1d(width, momentum=None, affine=False), linear)
+
+    def frozen_extractors(self) -> list[nn.Module]:
+        return list(self.extractors)
+
+    def features(self, images: Tensor, frozen: Tensor | None = None) -> Tensor:
+        return torch.cat([extractor(images) for extractor in self.extractors], dim=1) if frozen is None else frozen
+
+    def classify(self, features: Tensor) -> Tensor:
+        return F.pad(self.head(features).float(), (self.first, 0), value=-math.inf)
+
+
+class Probe(Method):
+    """A new linear classifier for `classes` on frozen features."""
+
+    model: ProbeNetwork
+
+    def __init__(self, config: Config, task: Task, extractors: Sequence[nn.Module], width: int, classes: range) -> None:
+        super().__init__(config.model_copy(update={"model": config.model.model_copy(update={"batch_norm": "global"})}))
+        self.task, self.width, self.model = task, width, ProbeNetwork(extractors, width, classes)
+
+    def stage(self, samples: Ids, epochs: int) -> Stage:
+        schedule = Schedule(
+            epochs=max(epochs, math.ceil(PROBE_LEAST_STEPS / max(1, len(samples) // PROBE_BATCH))),
+            batch_size=PROBE_BATCH,
+            drop_last=True,  # one image has no variance
+            optimizer="adamw",
+            lr=0.2 / math.sqrt(self.width),
+            decay="cosine",
+        )
+        samples = samples if len(samples) > 1 else np.repeat(samples, 2)
+        frozen = self.model.frozen_extractors()
+        return Stage("probe", samples, [self.model.head], self.losses, schedule, frozen=frozen, view_bank=PROBE_VIEWS)
+
+    def losses(self, batch: Batch) -> Losses:
+        logits = self.model.head(batch.frozen).float()
+        return {"ce": F.cross_entropy(logits, batch.labels - self.model.first, reduction="none")}
+
+
+class Reference(Method):
+    """Eq. 6's reference: one of the method's networks, from random weights, with cross-entropy alone."""
+
+    def __init__(self, config: Config, task: Task) -> None:
+        super().__init__(config)
+        donor = new_method(config)
+        expand(donor, Task(0, (0, task.seen_classes)))
+        self.task, self.model = task, donor.model
+        extractors = getattr(donor.model, "extractors", None)
+        if extractors:  # without the method's gate, Gaussians or cosine head
+            self.model = ExpandableNetwork(extractors[0])
+            self.model.classifier = fresh_linear(self.model.dim, task.seen_classes)
+
+    def stage(self, samples: Ids) -> Stage:
+        return Stage("reference", samples, [self.model], self.losses, self.schedule())
+
+    def losses(self, batch: Batch) -> Losses:
+        return {"ce": F.cross_entropy(self.model(batch.images), batch.labels, reduction="none")}
