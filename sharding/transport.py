@@ -2,6 +2,7 @@
 
 import hashlib
 import http.client
+import io
 import os
 import select
 import signal
@@ -85,7 +86,12 @@ def verified_chunks(file: StoredFile) -> Chunks:
 
 
 def read_whole(file: StoredFile) -> bytes:
-    return retrying(file.address, lambda: b"".join(verified_chunks(file)))
+    def attempt() -> bytes:
+        buffer = io.BytesIO()  # unlike `join`, it never holds the file twice
+        buffer.writelines(verified_chunks(file))
+        return buffer.getvalue()
+
+    return retrying(file.address, attempt)
 
 
 def read_range(address: str, offset: int, size: int) -> bytes | None:
