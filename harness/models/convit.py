@@ -61,7 +61,7 @@ class GatedPositionalBlock(nn.Module):
         """Both attentions have rows that sum to 1, and so has their mix. Mixing their outputs is therefore the same as
         mixing the matrices, and leaves the content half to the fused kernel."""
         query, key, value = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)  # [n, h, tokens, d]
-        by_content = F.scaled_dot_product_attention(query, key, value) if len(x) else query + key + value
+        by_content = F.scaled_dot_product_attention(query, key, value) if x.shape[0] else query + key + value
         with torch.autocast(x.device.type, enabled=False):  # squared offsets are too large for bf16
             nearness = F.linear(self.offsets, self.position.weight.float(), self.position.bias.float()).softmax(1)
         by_position = torch.einsum("qkh,nhkd->nhqd", nearness.to(value.dtype), value)
