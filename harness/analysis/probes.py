@@ -13,12 +13,12 @@ from harness.forecast import expand, new_method
 from harness.methods import Batch, Losses, Method, Stage, Task
 from harness.models.expandable import ExpandableNetwork
 from harness.models.linear import fresh_linear
-from harness.models.network import Network, freeze
+from harness.models.network import Extractor, Network, freeze
 from sharding.plan import Ids
 
 PROBE_VIEWS = 2  # fixed augmentations of each image, so that the frozen features are computed once
 PROBE_BATCH = 256
-PROBE_LEAST_STEPS = 100  # a small task still gets enough updates to converge
+LEAST_STEPS_PER_EPOCH = 10  # a small set is passed over more often, or its classifier would not converge
 
 
 class Features(nn.Module):
@@ -64,7 +64,7 @@ class Probe(Method):
 
     def stage(self, samples: Ids, epochs: int) -> Stage:
         schedule = Schedule(
-            epochs=max(epochs, math.ceil(PROBE_LEAST_STEPS / max(1, len(samples) // PROBE_BATCH))),
+            epochs=epochs * math.ceil(LEAST_STEPS_PER_EPOCH / max(1, len(samples) // PROBE_BATCH)),
             batch_size=PROBE_BATCH,
             drop_last=True,  # one image has no variance
             optimizer="adamw",
@@ -88,9 +88,11 @@ class Reference(Method):
         donor = new_method(config)
         expand(donor, Task(0, (0, task.seen_classes)))
         self.task, self.model = task, donor.model
-        extractors = getattr(donor.model, "extractors", None)
-        if extractors:  # without the method's gate, Gaussians or cosine head
-            self.model = ExpandableNetwork(extractors[0])
+        extractor = next((part for part in donor.model.modules() if isinstance(part, Extractor)), None)
+        image = torch.zeros(1, 3, config.data.image_size, config.data.image_size)
+        # A plain classifier replaces any gate, class means or Gaussians. Patch tokens need their model's own head.
+        if extractor is not None and extractor(image).dim() == 2:
+            self.model = ExpandableNetwork(extractor)
             self.model.classifier = fresh_linear(self.model.dim, task.seen_classes)
 
     def stage(self, samples: Ids) -> Stage:
