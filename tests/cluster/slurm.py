@@ -35,7 +35,7 @@ def eventually(condition, timeout=150):
 
 
 def slurm(*command):
-    return subprocess.run(command, check=True, capture_output=True, text=True, timeout=60).stdout.strip()
+    return subprocess.run(command, check=True, capture_output=True, text=True, timeout=180).stdout.strip()
 
 
 def job_field(job, field):

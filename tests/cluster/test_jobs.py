@@ -167,4 +167,5 @@ def test_options_reach_slurm_whatever_the_environment_says(tmp_path, pace, monke
 
 
 def test_doctor_joins_the_tasks_of_srun():
-    assert "gloo, 2 ranks" in slurm("srun", "--nodes=2", *cil_command(["doctor"]))
+    shown = slurm("srun", "--nodes=2", *cil_command(["doctor", "demo"]))
+    assert shown.count("gloo, 2 ranks") == 1 and "10 classes" in shown

@@ -1,0 +1,106 @@
+"""Two ranks that share only a disk and one virtual cable."""
+
+import ctypes
+import os
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from tests.support import FORKS, TINY, assert_same_run, words
+
+pytestmark = pytest.mark.system
+TIMEOUT_SECONDS, SECONDS_TO_EXIT = 10, 5
+ADDRESSES = ("192.0.2.1", "192.0.2.2")  # reserved for documentation; neither namespace has any other route
+CLONE_NEWNET = 0x40000000
+
+
+def ip(*arguments):
+    subprocess.run([shutil.which("ip", path=f"{os.environ['PATH']}:/usr/sbin"), *arguments], check=True)
+
+
+@pytest.fixture
+def namespaces():
+    if os.geteuid() or not shutil.which("ip", path=f"{os.environ['PATH']}:/usr/sbin"):
+        pytest.skip("needs root and iproute2")
+    names = [f"cil-{os.getpid()}-{rank}" for rank in range(2)]
+    with ExitStack() as stack:
+        for name in names:
+            try:
+                ip("netns", "add", name)
+            except subprocess.CalledProcessError:
+                pytest.skip("needs permission to create network namespaces")
+            stack.callback(ip, "netns", "delete", name)
+        ip("-n", names[0], "link", "add", "cable", "type", "veth", "peer", "name", "cable", "netns", names[1])
+        for name, address in zip(names, ADDRESSES, strict=True):
+            ip("-n", name, "address", "add", f"{address}/24", "dev", "cable")
+            for device in ("lo", "cable"):
+                ip("-n", name, "link", "set", device, "up")
+        yield names
+
+
+def _rank(namespace, variables, arguments, log):
+    with Path("/run/netns", namespace).open() as handle:
+        assert ctypes.CDLL(None).setns(handle.fileno(), CLONE_NEWNET) == 0
+    os.environ.update(variables)
+    for stream in (1, 2):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
+    sys.argv = ["cil", *arguments]
+    from launchers.cli import main
+
+    main()
+
+
+@pytest.fixture
+def start(namespaces, pace, tmp_path):
+    """Starts the same `cil run` in both namespaces."""
+    settings = {"method": pace.method, "engine.timeout_seconds": TIMEOUT_SECONDS, "checkpoint.every_seconds": 0}
+    arguments = ["run", "demo", *words(TINY | settings), f"--out={tmp_path / 'run'}"]
+    shared = {"MASTER_ADDR": ADDRESSES[0], "MASTER_PORT": "29500", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1"}
+    shared |= {"GLOO_SOCKET_IFNAME": "cable", "LOCAL_RANK": "0", "PACE": str(pace.folder)}
+    started = []
+
+    def start_ranks():
+        for rank, name in enumerate(namespaces):
+            variables, log = shared | {"RANK": str(rank)}, tmp_path / f"rank{rank}.log"
+            started.append(FORKS.Process(target=_rank, args=(name, variables, arguments, log)))
+            started[-1].start()
+        return started[-2:]
+
+    yield start_ranks
+    for process in started:
+        process.kill()
+        process.join()
+
+
+def exits(processes, seconds):
+    deadline = time.monotonic() + seconds
+    for process in processes:
+        process.join(max(0, deadline - time.monotonic()))
+    return [process.exitcode for process in processes]
+
+
+@pytest.mark.parametrize("fault", ["cut the link", "kill rank 0"])
+def test_the_survivor_exits_in_time_and_the_same_command_finishes(
+    fault, namespaces, start, pace, tmp_path, uninterrupted, record_property
+):
+    pace.hold()
+    ranks = start()
+    pace.wait_until_held()
+    if fault == "cut the link":
+        ip("-n", namespaces[1], "link", "set", "cable", "down")
+    else:
+        ranks.pop(0).kill()
+    pace.release()
+    began = time.monotonic()
+    assert exits(ranks, TIMEOUT_SECONDS + SECONDS_TO_EXIT) == [1] * len(ranks)
+    record_property("seconds_to_exit", time.monotonic() - began)
+
+    ip("-n", namespaces[1], "link", "set", "cable", "up")
+    assert exits(start(), 120) == [0, 0], (tmp_path / "rank0.log").read_text()
+    assert "Continuing" in (tmp_path / "rank0.log").read_text()
+    assert_same_run(tmp_path / "run", uninterrupted)
