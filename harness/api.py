@@ -17,6 +17,7 @@ from harness.models.network import Network
 from harness.progress import Meter
 from harness.saved import load_method
 from harness.storage.folder import RunWriter, check_same_data, check_same_experiment, read_results
+from harness.tracking import mirror
 from harness.training.bank import bank_folder, check_room
 from harness.training.control import Control
 from harness.training.runtime import start_runtime
@@ -95,5 +96,7 @@ def _run(config: Config, out: Path) -> dict[str, Any]:
                 writer = stack.enter_context(closing(RunWriter(out)))
                 check_same_experiment(out, config)  # again, now that no other start can come between
                 check_same_data(out, benchmark.dataset.fingerprint)
+        if writer:
+            stack.enter_context(mirror(config, out))
         meter = stack.enter_context(closing(Meter(expected, len(benchmark.tasks), visible=first)))
         return Experiment(bench, out, writer, meter).run()

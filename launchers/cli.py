@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import harness
-from launchers import cluster, query, reporting, train
+from launchers import bench, cluster, pack, query, reporting, sweep, train
 from launchers.exits import exit_status
 from launchers.local import die_with_parent
 
@@ -15,14 +15,18 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 
 app.command()(train.demo)
 app.command()(train.run)
+app.command()(pack.pack)
 app.command()(cluster.submit)
 app.command()(cluster.status)
 app.command()(cluster.doctor)
 app.command(hidden=True)(cluster.slurm_rank)
+app.command(context_settings=sweep.SWEEP_SETTINGS)(sweep.sweep)
+app.command()(sweep.sync)
 app.command()(reporting.report)
 app.command()(reporting.analyze)
 app.command()(reporting.export)
 app.command()(query.predict)
+app.command()(bench.bench)
 app.command("list")(query.list_presets)
 
 

@@ -1,15 +1,17 @@
 """Find what would be refused later, before a run waits in a queue or behind other trials."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from harness.config import Config
+from harness.config import Config, experiment_settings
 from harness.forecast import Forecast, forecast
 from harness.outline import SIZES, Outline
 from harness.protocol import Benchmark
 from harness.storage.folder import check_same_data, check_same_experiment, read_results
 from harness.workbench import configured_dataset
 from sharding.dataset import Dataset
+from sharding.errors import InputError
 
 
 def finished_results(folder: Path) -> dict[str, Any] | None:
@@ -26,6 +28,7 @@ class Preflight:
     def __init__(self, dry_run: bool = False, open_data: bool = True) -> None:
         self.dry_run, self.open_data = dry_run, open_data
         self.datasets: dict[str | None, Dataset] = {}
+        self.forecasts: dict[str, Forecast] = {}
 
     def dataset(self, config: Config) -> Dataset | None:
         path = config.data.path
@@ -34,6 +37,12 @@ class Preflight:
         if path not in self.datasets:
             self.datasets[path] = configured_dataset(config)
         return self.datasets[path]
+
+    def fingerprint(self, config: Config) -> str | None:
+        """None if the data cannot be opened: results outlive their data."""
+        with suppress(InputError):
+            return dataset.fingerprint if (dataset := self.dataset(config)) else None
+        return None
 
     def check(self, config: Config, out: Path | None) -> Forecast | None:
         """The run's forecast, if the data or its published size is known."""
@@ -44,4 +53,11 @@ class Preflight:
             check_same_data(out, dataset.fingerprint)
         if not dataset and config.protocol.dataset in SIZES and self.dry_run:
             dataset = Outline(*SIZES[config.protocol.dataset])
-        return forecast(config, Benchmark(config, dataset)) if dataset else None
+        if not dataset:
+            return None
+        # Trials that differ only in seeds, weights and rates take the same steps, and a forecast builds every network.
+        settings = experiment_settings(config) | {"seed": None, "data": dataset.fingerprint}
+        shape = repr({key: bool(value) if isinstance(value, float) else value for key, value in settings.items()})
+        if shape not in self.forecasts:
+            self.forecasts[shape] = forecast(config, Benchmark(config, dataset))
+        return self.forecasts[shape]

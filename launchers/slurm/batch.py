@@ -16,7 +16,7 @@ from harness.plugins import SNAPSHOT_VARIABLE
 from harness.storage.folder import read_metrics, read_results
 from launchers.exits import FAILED, REFUSED, STOPPED
 from launchers.local import _free_port, cil_command
-from launchers.slurm.jobs import Starts, log_file, read_starts, slurm_output
+from launchers.slurm.jobs import Queue, Starts, log_file, read_starts, slurm_output
 from launchers.slurm.resources import Resources
 
 REQUEUE_ATTEMPTS = 3
@@ -29,7 +29,7 @@ class Batch:
     out: Path
     directory: Path  # where the command was typed
     resources: Resources
-    sweep: Path | None = None  # whose page to bring up to date afterwards
+    sweep: Path | None = None  # whose page the last of its trials writes
 
     def __call__(self) -> None:
         # In place of submitit's handlers, which ignore TERM, and on USR2 requeue before anything is saved.
@@ -56,12 +56,9 @@ class Batch:
             starts.record(self.out)
         if starts.status == STOPPED:
             requeue_unless_ending(job_id)
-        elif self.sweep:
-            subprocess.run(cil_command(["sweep-page", str(self.sweep)]), env=self._environment(), check=False)
+        elif self.sweep and not _has_work_left(self.sweep):
+            subprocess.run(cil_command(["report", str(self.sweep), f"--out={self.sweep / 'report.html'}"]), check=False)
         sys.exit(starts.status)  # returning would make submitit record a result for a job that is only requeued
-
-    def _environment(self) -> dict[str, str]:
-        return os.environ | {SNAPSHOT_VARIABLE: str(CONFIGS.parent / "plugins")}
 
     def _train(self) -> int:
         resources = self.resources
@@ -79,12 +76,22 @@ class Batch:
             return STOPPED
         command = ["srun", *(f"--{option}" for option in options + resources.srun)]
         command += cil_command(["slurm-rank", str(self.out)])
-        status = subprocess.run(command, env=meeting | self._environment(), check=False).returncode
+        environment = {**meeting, **os.environ, SNAPSHOT_VARIABLE: str(CONFIGS.parent / "plugins")}
+        status = subprocess.run(command, env=environment, check=False).returncode
         if (read_results(self.out) or {}).get("status") == "complete" and status != REFUSED:
             return 0
         if status == 0 or status - 128 in signals.STOP_SIGNALS:  # the latter: before a rank had begun to catch them
             return STOPPED
         return REFUSED if status == REFUSED else FAILED
+
+
+def _has_work_left(sweep: Path) -> bool:
+    """Each trial records its end before it asks, so of two that end together at least one hears no."""
+    queue, folders = Queue(), (path.parents[1] for path in sweep.glob("*/slurm/job.json"))
+    with suppress(RunError):
+        jobs = {folder: job for folder in folders if (job := queue.live_job(folder))}
+        return any(read_starts(folder, job.id).status in (None, STOPPED) for folder, job in jobs.items())
+    return False
 
 
 def count_start(out: Path, job_id: str) -> Starts:

@@ -1,0 +1,78 @@
+"""A run folder as rows of a W&B history.
+
+A row's position depends on the run alone, never on the start or the upload that sends it. So a sender that skips the
+positions which the server already has sends each row exactly once.
+"""
+
+import json
+from collections.abc import Iterator
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from harness.storage.folder import read_results
+
+Row = dict[str, Any]
+FINAL = ("avg", "last", "avg_top5", "last_top5", "bwt", "fwt", "forgetting", "params_millions")
+
+
+def final_metrics(results: dict[str, Any]) -> Row:
+    return {name: results[name] for name in FINAL if results[name] is not None}
+
+
+def _evaluation(results: dict[str, Any], task: int) -> Row:
+    row = {
+        "eval/classes": list(accumulate(results["classes_per_task"]))[task],
+        "eval/accuracy": results["step_accuracy"][task],
+        "eval/top5": results["step_accuracy_top5"][task],
+    }
+    row |= {f"eval/{name}": steps[task] for name, steps in results["other_step_accuracy"].items()}
+    return row | {f"eval/task_{index}": value for index, value in enumerate(results["accuracy_matrix"][task])}
+
+
+class History:
+    """Each call of `read` gives what has been added since the last, as (position, row).
+
+    The position is the step, plus one for each task evaluated before. Rows come again after a resume has cut the log.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._rewind()
+
+    def _rewind(self) -> None:
+        self.offset, self.last_line, self.step, self.evaluated = 0, b"", 0, 0
+
+    def _new_lines(self) -> list[bytes]:
+        try:
+            with (self.folder / "metrics.jsonl").open("rb") as file:
+                file.seek(self.offset - len(self.last_line))
+                if file.read(len(self.last_line)) != self.last_line:
+                    self._rewind()
+                    file.seek(0)
+                return [line + b"\n" for line in file.read().split(b"\n")[:-1]]
+        except FileNotFoundError:
+            return []
+
+    def read(self) -> Iterator[tuple[int, Row]]:
+        # The results first: then every step of a task that they score is already in the log.
+        results = read_results(self.folder)
+        if not results:
+            return
+        scored = len(results["step_accuracy"])
+        for text in self._new_lines():
+            line = json.loads(text)
+            yield from self._evaluations(results, min(line["task"], scored))
+            if line["task"] > scored:  # the results have moved on since they were read
+                return
+            self.offset, self.last_line, self.step = self.offset + len(text), text, line["step"]
+            yield self.step + self.evaluated, line
+        yield from self._evaluations(results, scored)
+        if results["status"] == "complete" and self.evaluated == scored:
+            self.evaluated += 1
+            yield self.step + self.evaluated, {"step": self.step, **final_metrics(results)}
+
+    def _evaluations(self, results: dict[str, Any], until: int) -> Iterator[tuple[int, Row]]:
+        for task in range(self.evaluated, until):
+            self.evaluated += 1
+            yield self.step + self.evaluated, {"step": self.step, **_evaluation(results, task)}

@@ -1,0 +1,161 @@
+"""Start the mirror's process, start it again if it dies, and never wait long for it."""
+
+import json
+import logging
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from harness import signals
+from harness.config import Config, flatten
+from harness.errors import Interrupted, RunError
+from harness.storage.folder import read_results
+
+log = logging.getLogger(__name__)
+CONNECT_SECONDS = 30  # from a mirror's start; one that is not connected by then is not waited for
+CLOSING_SECONDS, STOPPING_SECONDS = 60, 2  # for the last rows, after the run has ended or a signal has stopped it
+UPLOAD_SECONDS = 1800
+FIRST_PAUSE, LONGEST_PAUSE = 30, 900  # before a mirror that died is replaced
+
+
+class Mirror:
+    """One process that follows the folder."""
+
+    def __init__(self, config: Config, folder: Path, live: bool) -> None:
+        (folder / "wandb").mkdir(parents=True, exist_ok=True)
+        self.log_file = folder / "wandb" / f"{config.wandb.mode}.log"
+        self.started, self.connected, self.gave_up = time.monotonic(), False, False
+        # Its own wandb-core: one inherited from an agent would not end with it.
+        environment = {name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"}
+        with self.log_file.open("w") as errors:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", str(Path(__file__).with_name("__main__.py"))],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                bufsize=0,
+                env=environment,
+                start_new_session=True,  # Ctrl-C is for the trainer
+            )
+        request = {"folder": str(folder.absolute()), "settings": flatten(config.as_dict()), "live": live}
+        self.reader = threading.Thread(target=self._converse, args=(json.dumps(request),), daemon=True)
+        self.asked = threading.Event()
+        self.reader.start()
+
+    def _tell(self, line: str) -> None:
+        assert self.process.stdin
+        with suppress(OSError, ValueError):  # it has died, or was closed before
+            self.process.stdin.write(f"{line}\n".encode())
+
+    def _converse(self, request: str) -> None:
+        assert self.process.stdout
+        self._tell(request)
+        self.asked.set()
+        self.connected = bool(self.process.stdout.readline())
+
+    def close(self, seconds: float, interrupted: bool = False) -> bool:
+        """Whether it sent everything in time. It is gone afterwards."""
+        deadline = time.monotonic() + seconds
+        if self.asked.wait(STOPPING_SECONDS):
+            self._tell("interrupted" if interrupted else "done")
+        while self.process.poll() is None:
+            now = time.monotonic()
+            if signals.stop_requested():
+                deadline = min(deadline, now + STOPPING_SECONDS)
+            if now > deadline or (not self.connected and now > self.started + CONNECT_SECONDS):
+                self.gave_up = True
+                self.process.kill()
+            time.sleep(0.02)
+        self.reader.join(STOPPING_SECONDS)
+        for pipe in filter(None, (self.process.stdin, self.process.stdout)):
+            pipe.close()
+        return self.process.returncode == 0
+
+    def trouble(self) -> str:
+        if self.gave_up or self.process.returncode < 0:
+            return "it did not answer in time" if self.gave_up else "its process was killed"
+        return self.log_file.read_text(errors="replace").strip().rpartition("\n")[2].rstrip(".")
+
+
+def _draw_figures(folder: Path) -> None:
+    """Here, where the report's imports are already paid for."""
+    try:
+        if (read_results(folder) or {}).get("status") == "complete":
+            from harness.report import figure_images
+
+            (folder / "wandb" / "figures").mkdir(parents=True, exist_ok=True)
+            for name, image in figure_images(folder).items():
+                (folder / "wandb" / "figures" / f"{name}.png").write_bytes(image)
+    except Exception as error:
+        log.warning(f"W&B gets no figures of {folder}: {error}")
+
+
+class Supervisor:
+    def __init__(self, config: Config, folder: Path) -> None:
+        self.config, self.folder = config, folder
+        self.mirror = Mirror(config, folder, live=True)
+        self.ever_connected, self.ending = False, threading.Event()
+        self.thread = threading.Thread(target=self._keep_alive, daemon=True)
+        self.thread.start()
+
+    def _keep_alive(self) -> None:
+        pause = FIRST_PAUSE
+        while not self.ending.wait(1):
+            if self.mirror.process.poll() is None:
+                continue
+            with suppress(OSError):
+                self.mirror.close(0)
+                self.ever_connected |= self.mirror.connected
+                log.warning(f"W&B has stopped ({self.mirror.trouble()}). Training goes on; next try in {pause} s.")
+            if self.ending.wait(pause):
+                return
+            pause = min(2 * pause, LONGEST_PAUSE)
+            with suppress(OSError):
+                self.mirror = Mirror(self.config, self.folder, live=True)
+
+    def close(self, interrupted: bool) -> None:
+        self.ending.set()
+        self.thread.join()
+        if interrupted:  # the next start sends what is missing
+            self.mirror.close(STOPPING_SECONDS, interrupted=True)
+            return
+        _draw_figures(self.folder)
+        sent = self.mirror.close(CLOSING_SECONDS)
+        if not sent and not self.mirror.gave_up and (self.ever_connected or self.mirror.connected):
+            self.mirror = Mirror(self.config, self.folder, live=False)  # the server answers, but our side died
+            sent = self.mirror.close(CLOSING_SECONDS)
+        if not sent:
+            log.warning(f"W&B lacks part of this run ({self.mirror.trouble()}). To upload it: cil sync {self.folder}")
+
+
+@contextmanager
+def mirror(config: Config, out: Path) -> Iterator[None]:
+    """While this is open, W&B follows the run folder `out`. It raises nothing of its own."""
+    supervisor, interrupted = None, False
+    try:
+        supervisor = None if config.wandb.mode == "off" else Supervisor(config, out)
+    except OSError as error:
+        log.warning(f"W&B cannot start ({error}). To upload the run later: cil sync {out}")
+    try:
+        yield
+    except (Interrupted, KeyboardInterrupt):
+        interrupted = True
+        raise
+    finally:
+        if supervisor:
+            with suppress(OSError):
+                supervisor.close(interrupted)
+
+
+def upload(config: Config, folder: Path) -> None:
+    """Send the server whatever it lacks of this run."""
+    online = config.model_copy(update={"wandb": config.wandb.model_copy(update={"mode": "online"})})
+    sender = Mirror(online, folder, live=False)
+    _draw_figures(folder)
+    if not sender.close(UPLOAD_SECONDS):
+        raise RunError(f"{folder} was not uploaded: {sender.trouble()}.")

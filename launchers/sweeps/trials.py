@@ -1,0 +1,132 @@
+"""A sweep's trials: their configs, and the folder that each runs in or has already run in."""
+
+import hashlib
+import json
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness.config import Config, experiment_settings, flatten, load_config, stored_config
+from harness.config.files import shipped_names
+from harness.studies import load_study
+from launchers.preflight import finished_results
+from launchers.sweeps.file import Settings, SweepFile, dotted
+from sharding.errors import InputError
+
+log = logging.getLogger(__name__)
+REPEATS = ("preset", "protocol.order", "seed")  # what a study's row is repeated over
+
+
+@dataclass(frozen=True)
+class Trial:
+    label: str
+    config: Config
+    folder: Path
+
+
+def _label(settings: Mapping[str, Any], keys: Sequence[str]) -> str:
+    return " ".join(f"{key.removeprefix('method.')}={settings.get(key)}" for key in keys)
+
+
+def _varying(points: Sequence[Mapping[str, Any]]) -> list[str]:
+    keys = dict.fromkeys(key for point in points for key in point)
+    return [key for key in keys if len({str(point.get(key)) for point in points}) > 1]
+
+
+class Folders:
+    """Gives an experiment the folder under `out` that already holds it, whatever that is called, or else a new one.
+
+    `swept` keys tell trials apart even if they may change between one run's starts, as data.path may.
+    """
+
+    def __init__(self, out: Path, swept: Sequence[str] = ()) -> None:
+        if out.is_file() or (out / "config.yaml").exists():
+            kind = "a file" if out.is_file() else "one run's folder"
+            raise InputError(f"{out} is {kind}. A sweep's --out holds a folder for each trial; choose another.")
+        self.out, self.swept = out, [key for key in swept if key != "preset"]
+        self.known: dict[str, Path] = {}
+        queued = [(path.parents[1], path) for path in sorted(out.glob("*/slurm/config.yaml"))]
+        started = [(path.parent, path) for path in sorted(out.glob("*/config.yaml"))]
+        for folder, file in started + queued:
+            with suppress(InputError):  # another program's folder, or a run of a method that is gone
+                digest = self.digest(stored_config(file))
+                if digest not in self.known or (finished_results(folder) and not finished_results(self.known[digest])):
+                    self.known[digest] = folder
+
+    def digest(self, config: Config) -> str:
+        settings = flatten(config.as_dict())
+        identity = experiment_settings(config) | {key: settings[key] for key in self.swept if key in settings}
+        return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:10]
+
+    def trial(self, label: str, config: Config) -> Trial:
+        digest = self.digest(config)
+        words = (re.sub(r"[^a-z0-9.]+", "-", word).strip("-.") for word in label.lower().split())
+        slug = "_".join(filter(None, words))[:80] or "trial"
+        return Trial(label, config, self.known.setdefault(digest, self.out / f"{slug}-{digest}"))
+
+
+def trial_config(sweep: SweepFile, point: Settings, overrides: Settings) -> Config:
+    place = {"wandb.group": sweep.name, "wandb.project": sweep.header.project, "wandb.entity": sweep.header.entity}
+    settings = {key: value for key, value in place.items() if value}
+    for key, value in [*dotted(point).items(), *overrides.items()]:
+        settings.pop(key, None)  # later ones come later, since one memory rule clears the other
+        settings[key] = value
+    return load_config(str(settings.pop("preset", "custom")), settings)
+
+
+def _note_unused(sweep: SweepFile, overrides: Settings) -> None:
+    words = [word for word in sweep.header.command or [] if word and "${" not in word and not word.startswith("-")]
+    keys = {word: "preset" if word in shipped_names("protocols") else word.partition("=")[0] for word in words}
+    given = sweep.parameters.keys() | overrides.keys()
+    if unused := [word for word, key in keys.items() if key != word and dotted({key: 0}).keys() - given]:
+        log.warning(f"Only `wandb agent` runs the file's command, so this is not applied: {' '.join(unused)}")
+    if sweep.header.early_terminate:
+        log.warning("Only W&B's server applies early_terminate (see --agent), so every trial runs to its end.")
+
+
+def swept_keys(sweep: SweepFile, overrides: Settings) -> list[str]:
+    return [key for key, parameter in sweep.parameters.items() if parameter.grid_size() != 1 and key not in overrides]
+
+
+def sweep_trials(sweep: SweepFile, overrides: Settings, out: Path, count: int | None) -> list[Trial]:
+    """Points that come to the same experiment are one trial."""
+    points = sweep.points(overrides, count)
+    _note_unused(sweep, overrides)
+    folders, keys = Folders(out, swept_keys(sweep, overrides)), _varying([dotted(point) for point in points])
+    trials: dict[Path, Trial] = {}
+    for point in points:
+        label = _label(dotted(point), keys) or sweep.name
+        try:
+            trial = folders.trial(label, trial_config(sweep, point, overrides))
+        except InputError as error:
+            raise InputError(f"Trial {label}: {error}") from None
+        trials.setdefault(trial.folder, trial)
+    return list(trials.values())
+
+
+def agent_trial(sweep: SweepFile, point: Settings, overrides: Settings, out: Path) -> Trial:
+    keys = swept_keys(sweep, overrides)
+    return Folders(out, keys).trial(_label(point, keys) or sweep.name, trial_config(sweep, point, overrides))
+
+
+def study_trials(source: str, overrides: Settings, out: Path, count: int | None) -> list[Trial]:
+    """Rows that are the same experiment are all listed, and share a folder."""
+    study = load_study(source)
+    runs = [
+        (row, config, flatten(config.as_dict())) for row, config in study.runs({"wandb.group": study.name} | overrides)
+    ]
+    if not runs:
+        raise InputError(f"The study {study.name} has only published figures, and nothing to run.")
+    keys = _varying([{key: settings[key] for key in REPEATS} for _, _, settings in runs])
+    folders = Folders(out)
+    labels = [f"{row} {_label(settings, keys)}".replace("protocol.", "").strip() for row, _, settings in runs]
+    return [folders.trial(label, config) for label, (_, config, _) in zip(labels, runs, strict=True)][:count]
+
+
+def unfinished(trials: Sequence[Trial]) -> list[Trial]:
+    """One for each folder that still has work."""
+    return list({trial.folder: trial for trial in trials if not finished_results(trial.folder)}.values())
