@@ -124,7 +124,7 @@ class StageTrainer:
             torch.compiler.cudagraph_mark_step_begin()
         self.attach_frozen(draw, batch, regular)
         with torch.compiler.set_stance("force_eager") if self.runtime.compiled and not regular else nullcontext():
-            losses = engine.forward(batch, self.stage.losses, self._weight)
+            losses = engine.forward(batch, self.stage.losses, self.weight)
             engine.backward(losses["loss"])
         return {name: value.detach() for name, value in losses.items()}, engine.step(lr)
 
@@ -156,7 +156,7 @@ class StageTrainer:
         with torch.no_grad():
             event()
 
-    def _weight(self, name: str) -> float:
+    def weight(self, name: str) -> float:
         return self.stage.weights.get(name, getattr(self.method.settings, f"{name}_weight", 1.0))
 
     def _out_of_memory(self) -> str:

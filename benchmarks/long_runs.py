@@ -1,0 +1,66 @@
+"""What grows with the tasks: the time from a signal to the exit at task 10, and peak memory over 20 tasks.
+
+python benchmarks/long_runs.py CIFAR100_FOLDER
+
+Both use full-width extractors on very few images.
+"""
+
+import json
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from harness.storage.folder import read_metrics, read_results
+
+BATCH = 8
+FEW = [
+    "data.train_per_class=1",
+    "data.test_per_class=2",
+    "train.epochs=1",
+    f"train.batch_size={BATCH}",
+    "train.lr=0.01",
+]
+EXTRACTOR_BYTES = 4 * 11_168_832
+
+
+def start(data: str, out: Path, *settings: str) -> subprocess.Popen:
+    # One class a task: the cost of a stop, and the memory, depend on the extractors alone.
+    words = ["cifar100-b0-10", f"data.path={data}", *FEW, "protocol.increment=1", "train.log_every=1", *settings]
+    return subprocess.Popen([sys.executable, "-m", "launchers", "run", *words, "--out", out], stdout=subprocess.DEVNULL)
+
+
+def signal_to_exit(data: str, out: Path) -> dict:
+    process = start(data, out, "protocol.classes=10", "data.train_per_class=24", "protocol.memory=10")
+    while process.poll() is None and len(lines := [line for line in read_metrics(out) if line["task"] == 9]) < 2:
+        time.sleep(0.01)
+    sent = time.perf_counter()  # just after a step has ended, which is the worst moment
+    process.send_signal(signal.SIGTERM)
+    status = process.wait()
+    seconds, step = time.perf_counter() - sent, BATCH / lines[-1]["images_per_second"]
+    written = max((out / "checkpoints").glob("*partial*")).stat().st_size
+    return {"status": status, "seconds": seconds, "step_seconds": step, "checkpoint_bytes": written}
+
+
+def memory_by_task(data: str, out: Path) -> dict:
+    process, peaks = start(data, out, "protocol.classes=20"), [0] * 21
+    watched = psutil.Process(process.pid)
+    while process.poll() is None:
+        if results := read_results(out):
+            task = len(results["step_accuracy"])
+            peaks[task] = max(peaks[task], watched.memory_info().rss)
+        time.sleep(0.02)
+    growth = (peaks[19] - peaks[4]) / 15
+    return {"peak_bytes": peaks[:20], "growth_per_task_from_5_to_20": growth, "extractor_bytes": EXTRACTOR_BYTES}
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        stop = signal_to_exit(sys.argv[1], Path(scratch, "stop"))
+        print(
+            json.dumps({"signal_to_exit": stop, "memory": memory_by_task(sys.argv[1], Path(scratch, "grow"))}, indent=1)
+        )

@@ -1,0 +1,104 @@
+"""Clocks and counters for benchmarks."""
+
+import ctypes
+import gc
+import platform
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from statistics import median
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from harness.training.runtime import Runtime
+
+COLLECTIVES = {"all_reduce": 0, "all_gather": 0, "all_gather_into_tensor": 0, "reduce": 0, "reduce_scatter_tensor": 1}
+
+
+def timed(runtime: Runtime, work: Callable[[], object], repeats: int = 1) -> float:
+    """Seconds per call, with the device idle before and after."""
+    runtime.synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    runtime.synchronize()
+    return (time.perf_counter() - start) / repeats
+
+
+def median_seconds(runtime: Runtime, work: Callable[[], object], rounds: int, repeats: int = 1) -> float:
+    return median(timed(runtime, work, repeats) for _ in range(rounds))
+
+
+@contextmanager
+def peak_memory(device: torch.device) -> Iterator[Callable[[], int]]:
+    """Yields a reader of the peak bytes so far: allocated on a GPU, or resident for the whole process on a CPU."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+        yield lambda: torch.cuda.max_memory_allocated(device)
+        return
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+    process, done = psutil.Process(), threading.Event()
+    peak = [process.memory_info().rss]
+
+    def sample() -> None:
+        while not done.wait(0.02):
+            peak[0] = max(peak[0], process.memory_info().rss)
+
+    sampler = threading.Thread(target=sample, daemon=True)
+    sampler.start()
+    try:
+        yield lambda: peak[0]
+    finally:
+        done.set()
+        sampler.join()
+
+
+@contextmanager
+def counted_collectives(runtime: Runtime) -> Iterator[list[tuple[int, float]]]:
+    """The (bytes of the full result, seconds) of each collective, ours and DeepSpeed's."""
+    calls: list[tuple[int, float]] = []
+    originals = {name: getattr(dist, name) for name in COLLECTIVES}
+
+    def counting(name: str) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            whole = [*args, *kwargs.values()][COLLECTIVES[name]]
+            size = whole.nbytes if isinstance(whole, Tensor) else sum(part.nbytes for part in whole)
+            results: list[Any] = []
+            calls.append((size, timed(runtime, lambda: results.append(originals[name](*args, **kwargs)))))
+            return results[0]
+
+        return call
+
+    vars(dist).update({name: counting(name) for name in COLLECTIVES})
+    try:
+        yield calls
+    finally:
+        vars(dist).update(originals)
+
+
+def forward_flops(extractor: nn.Module, image_size: int) -> int:
+    """Of one image."""
+    image = torch.zeros(1, 3, image_size, image_size, device=next(extractor.parameters()).device)
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        extractor.eval()(image)
+    return counter.get_total_flops()
+
+
+def matrix_product_ceiling(runtime: Runtime) -> float:
+    """This rank's best FLOP/s on large products, as a matrix product or as a wide convolution."""
+    cuda = runtime.device.type == "cuda"
+    side, options = 8192 if cuda else 2048, {"device": runtime.device, "dtype": runtime.dtype}
+    matrix = torch.randn(side, side, **options)  # type: ignore[call-overload]
+    # The same product as a 1 × 1 convolution, which on a CPU goes to another and sometimes much faster library.
+    images, kernels = matrix.view(side // 256, 16, 16, side).permute(0, 3, 1, 2), matrix.view(side, side, 1, 1)
+    ways = (lambda: matrix @ matrix, lambda: torch.conv2d(images, kernels))
+    return 2 * side**3 / min(timed(runtime, way, 10 if cuda else 1) for way in ways for _ in range(4))
