@@ -51,7 +51,8 @@ def survey_features(
     classes = np.linspace(0, method.task.seen_classes - 1, TSNE_CLASSES).round()
     wanted = first_of_each_class(ids[np.isin(labels[ids], classes)], labels, TSNE_IMAGES)
     names = ["before", "after"] if getattr(model, "alpha", None) is not None else ["before"]
-    sums, sample = torch.zeros(len(names), modules, tasks, dtype=torch.float64), {}
+    sums = torch.zeros(len(names), modules, tasks, dtype=torch.float64)
+    sample: dict[int, NDArray[np.float32]] = {}
     for task, chunk, images, frozen in bench.inference.held_out(method):
         with bench.runtime.autocast():
             versions = [model.features(images, frozen).float()]

@@ -53,7 +53,7 @@ class Analysis:
             scratch.append(self._reference(task, memory, method.sees_past))
             memory = checkpoint.extras["memory"].numpy()
 
-        found = {"format": FORMAT, "tasks": len(self.tasks), "probe_epochs": self.epochs}
+        found: dict[str, Any] = {"format": FORMAT, "tasks": len(self.tasks), "probe_epochs": self.epochs}
         found |= {"task_accuracy": self.matrix[-1], **observations.confusion_figures(confusions)}
         if len(self.tasks) == 1:
             del found["old_as_new"]

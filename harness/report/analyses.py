@@ -41,11 +41,10 @@ def compared(groups: Sequence[Group]) -> Iterator[Chart]:
 def of_run(run: Run) -> Iterator[Chart]:
     analysis = run.analysis
     tasks, norms = numbered(analysis.get("tasks", 0)), analysis.get("feature_norms", {})
-    limits = (0, max((value for matrix in norms.values() for row in matrix for value in row), default=0))
     for when, matrix in norms.items():
         heading = f"Feature norms {when} adjustment" if len(norms) > 1 else "Feature norms"
         caption = "The mean length of each module's features on each task's images (the paper's Figs. 2 and 5)."
-        yield Heat(f"norms-{when}", heading, caption, "Images of task", "Module", matrix, tasks, tasks, limits)
+        yield Heat(f"norms-{when}", heading, caption, "Images of task", "Module", matrix, tasks, tasks)
     if matrix := analysis.get("task_confusion"):
         heading, caption = "Confusion between tasks", "Where the latest model puts each task's images, in percent."
         yield Heat("confusion", heading, caption, "Predicted task", "Images of task", matrix, tasks, tasks, (0, 100))

@@ -16,7 +16,12 @@ from matplotlib.ticker import MaxNLocator
 WIDTH, PLOT_HEIGHT, LEFT, RIGHT, TOP, BOTTOM, LEGEND_LINE = 5.6, 2.75, 0.68, 0.14, 0.12, 0.5, 0.19  # inches
 LEGEND_CHARACTERS = 72
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a", "#8c564b", "#9a9a00", "#7f7f7f")
-MARKERS = "os^DvP"
+MARKERS = "o^sDvP"
+LINE_STYLES: dict[str, dict[str, Any]] = {
+    "marked": {},
+    "plain": {"marker": "", "linewidth": 1.1},  # for many points
+    "scattered": {"linestyle": ""},
+}
 STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a class may be named $5
     "text.usetex": False,
@@ -73,7 +78,7 @@ def _look(index: int) -> dict[str, Any]:
 @dataclass
 class Lines(Chart):
     series: list[Series]
-    style: str = "marked"  # or "plain", for many points; or "scattered", for points that no line joins
+    style: str = "marked"
     dividers: Sequence[float] = ()
 
     def entries(self) -> list[str]:
@@ -84,7 +89,7 @@ class Lines(Chart):
         for index, series in enumerate(self.series):
             look = _look(index if series.colour is None else series.colour)
             look |= {"linestyle": "--" if series.dashed else "-", "linewidth": 1.5, "markersize": 4}
-            look |= {"plain": {"marker": "", "linewidth": 1.1}, "scattered": {"linestyle": ""}}.get(self.style, {})
+            look |= LINE_STYLES[self.style]
             handles += axes.plot(series.x, series.y, markeredgewidth=0, **look)
             if series.spread is not None:
                 y, spread = np.array(series.y), np.array(series.spread)
@@ -130,7 +135,7 @@ class Heat(Chart):
         mesh.autoscale_None()
         for (row, column), value in np.ma.ndenumerate(values):
             text = self.texts[row][column] if self.texts else f"{value:.1f}"
-            colour = "white" if mesh.norm(value) > 0.6 else "black"
+            colour = "white" if np.asarray(mesh.norm(value)) > 0.6 else "black"
             size = 9 if values.shape[1] <= 6 else 7.5
             axes.text(column + 0.5, row + 0.5, text, ha="center", va="center", color=colour, size=size)
         return []

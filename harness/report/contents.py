@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from harness.report import analyses, figures, tables
 from harness.report.charts import Chart
 from harness.report.formats import Table
-from harness.report.groups import Group, config_keys, group_runs, grouped, labels, values_of
+from harness.report.groups import Group, config_keys, counted_noun, group_runs, grouped, labels, values_of
 from harness.report.runs import HEADLINE, Run
 from sharding.errors import InputError, suggestion
 
@@ -33,7 +33,8 @@ class Contents:
 
 def _described(run: Run) -> str:
     results, sizes = run.results, run.results["classes_per_task"]
-    return f"{sum(sizes)} classes in {len(sizes)} task(s). Accuracy in percent on the {results['evaluated_on']} images."
+    tasks = counted_noun(len(sizes), "task")
+    return f"{sum(sizes)} classes in {tasks}. Accuracy in percent on the {results['evaluated_on']} images."
 
 
 def _details(run: Run) -> list[Chart]:
@@ -114,9 +115,9 @@ def contents(
         return _one_run(groups[0], metrics or ("avg", "last", "forgetting", "bwt", "fwt", "params_millions", "minutes"))
 
     sections = list(_comparison(groups, rows, columns, metrics))
-    text = f"{len(runs)} runs of {len(groups)} experiment(s)."
+    text = f"{counted_noun(len(runs), 'run')} of {counted_noun(len(groups), 'experiment')}."
     if unfinished := sum(not run.complete for run in runs):
-        text += f" {unfinished} of the runs are unfinished, and in no mean."
+        text += f" Unfinished, and so in no mean: {counted_noun(unfinished, 'run')}."
     if len(runs) > MOST_DETAILED_RUNS:
         return Contents(title, f"{text} For a run's matrix, losses and times, see the page in its folder.", sections)
     for number, run in enumerate(runs, start=1):

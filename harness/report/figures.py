@@ -8,7 +8,7 @@ import numpy as np
 
 from harness.published import der_curve
 from harness.report.charts import Bars, Chart, Dots, Heat, Lines, Series
-from harness.report.groups import REPEATS, Group, Mean, experiment_apart_from, grouped, labels, shown
+from harness.report.groups import REPEATS, Group, Mean, counted_noun, experiment_apart_from, grouped, labels, shown
 from harness.report.runs import Run
 from harness.report.tables import title
 from harness.storage.folder import read_metrics
@@ -42,9 +42,9 @@ def classes_seen(run: Run) -> list[int]:
 
 def accuracy(groups: Sequence[Group]) -> Iterator[Chart]:
     first, seen = groups[0].first, classes_seen(groups[0].first)
-    published = der_curve(first.config, first.results, [run.config.protocol.order for g in groups for run in g.runs])
-    if len({repr((g.first.config.protocol.model_dump(exclude={"order"}), g.first.values["data"])) for g in groups}) > 1:
-        published = None
+    found = [der_curve(g.first.config, g.first.results, [run.config.protocol.order for run in g.runs]) for g in groups]
+    published = found[0] if all(found) else None
+    departures = dict.fromkeys(departure for curve in filter(None, found) for departure in curve.departures)
     for top, key in (1, "step_accuracy"), (5, "step_accuracy_top5"):
         series = curves(groups, lambda run, key=key: run.results[key], seen)  # type: ignore[misc]
         caption = f"On the {first.values['split']} images of all classes seen so far."
@@ -54,7 +54,7 @@ def accuracy(groups: Sequence[Group]) -> Iterator[Chart]:
         if series and (top == 1 or theirs):
             if theirs:
                 series.append(Series("DER, published", seen, theirs.accuracy, dashed=True, colour=-1))
-                caption = " ".join([caption, *theirs.departures])
+                caption = " ".join([caption, *departures])
             name = "accuracy" if top == 1 else "accuracy-top5"
             yield Lines(name, "Accuracy after each task", caption, "Classes seen", f"Top-{top} accuracy (%)", series)
 
@@ -62,7 +62,7 @@ def accuracy(groups: Sequence[Group]) -> Iterator[Chart]:
 def final_task_accuracy(groups: Sequence[Group]) -> Iterator[Chart]:
     tasks = range(1, groups[0].first.results["tasks"] + 1)
     if series := curves(groups, lambda run: run.results["accuracy_matrix"][-1] if run.complete else None, tasks):
-        caption = "The final model on each task's images, choosing among all classes (the paper's Fig. 1)."
+        caption = "The final model, choosing among all classes (the paper's Fig. 1)."
         yield Lines("task-accuracy", "Final accuracy on each task", caption, "Task", "Top-1 accuracy (%)", series)
 
 
@@ -130,7 +130,7 @@ def _lambda_map(name: str, caption: str, cells: dict[tuple[float, float], Mean])
         return Dots(name, heading, caption, "lambda2 (CFC)", "lambda1 (CEC)", points)
     grid = [[cells.get((one, two)) for two in columns] for one in rows]
     values = [[mean.value if mean else math.nan for mean in row] for row in grid]
-    texts = [[f"{mean}\n{mean.runs} run(s)" if mean else "" for mean in row] for row in grid]
+    texts = [[f"{mean}\n{counted_noun(mean.runs, 'run')}" if mean else "" for mean in row] for row in grid]
     sides = list(map(shown, rows)), list(map(shown, columns))
     roomy = max(len(rows), len(columns)) <= 5
     return Heat(

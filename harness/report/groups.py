@@ -62,6 +62,10 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     return list(found.values())
 
 
+def counted_noun(count: int, noun: str) -> str:
+    return f"{count} {noun}" + "s" * (count != 1)
+
+
 def shown(value: Any) -> str:
     """A setting as one would type it."""
     if isinstance(value, list):

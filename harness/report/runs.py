@@ -33,7 +33,7 @@ class Run:
     def _data(self) -> dict[str, Any]:
         dataset, sizes = self.results["dataset"], self.results["classes_per_task"]
         resized = f", resized to {dataset['max_side']}" if dataset.get("max_side") else ""
-        return {"data": dataset["fingerprint"] + resized, "tasks": sizes, "split": self.results["evaluated_on"]}
+        return {"data": dataset["fingerprint"][:12] + resized, "tasks": sizes, "split": self.results["evaluated_on"]}
 
     @cached_property
     def values(self) -> dict[str, Any]:
@@ -49,10 +49,10 @@ class Run:
     def changed(self) -> list[str]:
         """The keys in which the run differs from its preset and its method's recipe."""
         config, method = self.config, {"method": self.config.method.name}
-        usual = experiment_settings(load_config(config.preset, method | {"train.epochs": config.train.epochs}))
-        usual["train.epochs"] = load_config(config.preset, method).train.epochs
-        own = experiment_settings(config)
-        return [key for key in own | usual if own.get(key) != usual.get(key)]
+        own, usual = experiment_settings(config), experiment_settings(load_config(config.preset, method))
+        scaled = experiment_settings(load_config(config.preset, method | {"train.epochs": config.train.epochs}))
+        del scaled["train.epochs"]  # it stands for all the schedules that follow from it
+        return [key for key in own | usual if own.get(key) not in (usual.get(key), scaled.get(key, usual.get(key)))]
 
     @cached_property
     def metrics(self) -> dict[str, float]:

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from harness.published import Published, published_figures, published_only
 from harness.report.formats import Cell, Figure, Table
-from harness.report.groups import REPEATS, Group, Mean, labels, natural, setting, shown
+from harness.report.groups import REPEATS, Group, Mean, counted_noun, labels, natural, setting, shown
 from harness.report.runs import Run
 
 TITLES = {
@@ -37,11 +37,16 @@ def _cell(group: Group, metric: str) -> Mean | None:
     return Mean(mean.value, digits=mean.digits) if metric == "params_millions" else mean
 
 
+def _caption(groups: Sequence[Group]) -> str:
+    coverage = {frozenset(map(shown, group.orders)) for group in groups if group.counted}
+    return SPREAD + " The experiments do not all cover the same class orders." * (len(coverage) > 1)
+
+
 def summary(groups: Sequence[Group], metrics: Sequence[str]) -> Table:
     rows: list[list[Cell]] = [
         [group.label, *(_cell(group, metric) for metric in metrics), len(group.counted)] for group in groups
     ]
-    return Table("summary", "Summary", ["Experiment", *map(title, metrics), "Runs"], rows, SPREAD)
+    return Table("summary", "Summary", ["Experiment", *map(title, metrics), "Runs"], rows, _caption(groups))
 
 
 def more_metrics(groups: Sequence[Group], already: Sequence[str]) -> Table | None:
@@ -70,7 +75,7 @@ def pivot(groups: Sequence[Group], rows: Sequence[str], columns: Sequence[str], 
         for group in (cells.get(heading, Group([])) for heading in order):
             body[-1] += [*(_cell(group, metric) for metric in metrics), len(group.counted)]
     header = [f"{heading}: {name}" for heading in order for name in (*map(title, metrics), "Runs")]
-    return Table("table", f"By {', '.join([*rows, *columns])}", ["Experiment", *header], body, SPREAD)
+    return Table("table", f"By {', '.join([*rows, *columns])}", ["Experiment", *header], body, _caption(groups))
 
 
 def beside_published(groups: Sequence[Group]) -> Table | None:
@@ -89,7 +94,7 @@ def beside_published(groups: Sequence[Group]) -> Table | None:
     rows: list[list[Cell]] = []
     for ours, found in pairs:
         if ours:
-            source = f"Ours, {len(ours.counted)} run(s)"
+            source = f"Measured, {counted_noun(len(ours.counted), 'run')}"
             rows.append([ours.label, source, *(_cell(ours, metric) for metric in metrics), ""])
         for entry in found:
             figures = [Figure(entry.figures[name]) if name in entry.figures else None for name in metrics]
@@ -126,7 +131,8 @@ def by_task(run: Run) -> Table:
 
 def record(run: Run) -> Table:
     results, hardware = run.results, run.results["hardware"]
-    ranks = f"{results['world_size']} × {hardware['name']} ({hardware['device']}, {hardware['threads']} thread(s))"
+    threads = counted_noun(hardware["threads"], "thread")
+    ranks = f"{results['world_size']} × {hardware['name']} ({hardware['device']}, {threads})"
     facts = {
         "Method and preset": f"{run.config.method.name} on {run.config.preset}",
         "Changed from the recipe": ", ".join(f"{key}={shown(run.values.get(key))}" for key in run.changed) or "nothing",
