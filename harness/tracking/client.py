@@ -50,7 +50,7 @@ class Connection:
                 x_save_requirements=False,
             ),
         )
-        self.link, self.next_position = link, self.run.starting_step
+        self.link, self.next_position = link, self.run.step
         if self.online:
             self.link = replace(link, project=self.run.project, entity=self.run.entity or None, url=self.run.url)
             self.link.record(folder)

@@ -1,4 +1,4 @@
-"""What the mirror's process does. Its starter writes one line of JSON, and at the end one more, "done" or "interrupted".
+"""The mirror's process. Its starter writes one line of JSON, and at the end one more, "done" or "interrupted".
 
 It answers with a line when it has connected. If it fails, the last line of its standard error says why.
 """

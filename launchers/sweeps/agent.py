@@ -172,7 +172,7 @@ def _train(config: Config, folder: Path, place: Placement) -> None:
 
 
 def run_asked_trial(sweep: SweepFile, words: Sequence[str], place: Placement) -> None:
-    """This process mirrors the trial's folder, so compute nodes need no network, and a finished run is only replayed."""
+    """This process mirrors the folder, so compute nodes need no network, and a finished run is only replayed."""
     signals.catch_until_exit()
     trial = _asked_trial(sweep, words, place.out)
     check_trials([trial], Preflight(False, place.check_data))

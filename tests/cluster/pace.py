@@ -15,15 +15,16 @@ class Pace:
         self.file = Path(shutil.copy(METHOD_FILE, folder))
         self.method = f"{self.file}:Paced"
 
-    def hold(self):
-        (self.folder / "hold").touch()
+    def hold(self, lambda1=0.9):
+        self.gate = self.folder / f"hold-{lambda1}"
+        self.gate.touch()
 
     def wait_until_held(self):
         (self.folder / "held").unlink(missing_ok=True)
         eventually((self.folder / "held").exists)
 
     def release(self):
-        (self.folder / "hold").unlink()
+        self.gate.unlink()
 
     def steps(self, lambda1=0.9):
         return (self.folder / f"steps-{lambda1}").read_text().split()

@@ -1,7 +1,7 @@
 """A user's method file: the paper's method, which a test can hold in the middle of its second task.
 
-$PACE names a folder. While it holds `hold`, a run stays at a step of that task until a stop signal comes, and says so
-with a file `held`. Every step that rank 0 computes is noted in `steps-<lambda1>`, so that a repeated one shows.
+$PACE names a folder. While it holds `hold-<lambda1>`, a run stays at a step of that task until a stop signal comes, and
+says so with a file `held`. Each step that rank 0 computes is noted in `steps-<lambda1>`, so that a repeated one shows.
 """
 
 import os
@@ -31,6 +31,6 @@ class Paced(DER):
             with (pace / f"steps-{self.settings.lambda1}").open("a") as steps:
                 steps.write(f"{batch.key}\n")
         self.computed += self.task.index == 1
-        while self.computed == 2 and (pace / "hold").exists() and not signals.stop_requested():
+        while self.computed == 2 and (pace / f"hold-{self.settings.lambda1}").exists() and not signals.stop_requested():
             (pace / "held").touch()
             time.sleep(0.3)  # long enough for the ranks to vote after every step
