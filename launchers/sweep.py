@@ -71,6 +71,10 @@ def sweep(
             run_agents(file, dotted(parse_overrides(words)), arguments, place, count)
         return
     fixed = dotted(parse_overrides(words))
+    if agent and file and file.header.method != "grid":
+        print("W&B's server chooses the trials. This is one that it might choose.")
+        runner.show([trials.example_trial(file, fixed, folder)], place)
+        return
     listed = (
         trials.sweep_trials(file, fixed, folder, count) if file else trials.study_trials(source, fixed, folder, count)
     )

@@ -22,8 +22,9 @@ class Connection:
         self.in_sweep = "WANDB_SWEEP_ID" in os.environ
         self.final: tuple[int, Row] | None = None
         link, project, entity = read_link(folder), settings["wandb.project"], settings["wandb.entity"]
+        place: dict[str, Any] = {}
         if self.in_sweep:  # the agent has chosen the run, and W&B would ignore ours
-            link, place = Link(os.environ["WANDB_RUN_ID"]), {}
+            link = Link(os.environ["WANDB_RUN_ID"])
         else:
             place = {"id": link.id, "project": link.project or project, "entity": link.entity or entity}
         link.record(folder)

@@ -10,7 +10,6 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from random import Random
 from typing import Any
 
 import torch
@@ -32,7 +31,7 @@ from launchers.status import is_run
 from launchers.sweeps.file import Settings, SweepFile, dotted
 from launchers.sweeps.local import BUSY_SECONDS, held_by, slot_variables
 from launchers.sweeps.runner import Placement, check_trials, write_page
-from launchers.sweeps.trials import Trial, agent_trial, trial_config
+from launchers.sweeps.trials import Trial, agent_trial, example_trial, trial_config
 from launchers.tables import print_results
 from sharding.errors import InputError
 
@@ -97,8 +96,7 @@ def run_agents(
     sweep: SweepFile, overrides: Settings, arguments: Sequence[str], place: Placement, count: int | None
 ) -> None:
     content = server_sweep(sweep, overrides, arguments)
-    example = {key: parameter.draw(Random(0)) for key, parameter in sweep.parameters.items() if key not in overrides}
-    trial = agent_trial(sweep, dotted(example), overrides, place.out)
+    trial = example_trial(sweep, overrides, place.out)
     check_trials([trial], Preflight(False, place.check_data))
     path = _sweep_path(content, trial.config, place.out)
     print(f"More agents can join with: wandb agent {path}", flush=True)

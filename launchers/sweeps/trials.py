@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from random import Random
 from typing import Any
 
 from harness.config import Config, experiment_settings, flatten, load_config, stored_config
@@ -111,6 +112,12 @@ def sweep_trials(sweep: SweepFile, overrides: Settings, out: Path, count: int | 
 def agent_trial(sweep: SweepFile, point: Settings, overrides: Settings, out: Path) -> Trial:
     keys = swept_keys(sweep, overrides)
     return Folders(out, keys).trial(_label(point, keys) or sweep.name, trial_config(sweep, point, overrides))
+
+
+def example_trial(sweep: SweepFile, overrides: Settings, out: Path) -> Trial:
+    """One point of the search, to check and to cost before W&B has chosen any."""
+    point = {key: parameter.draw(Random(0)) for key, parameter in sweep.parameters.items() if key not in overrides}
+    return agent_trial(sweep, dotted(point), overrides, out)
 
 
 def study_trials(source: str, overrides: Settings, out: Path, count: int | None) -> list[Trial]:

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from harness.config.files import CONFIGS
@@ -99,9 +100,15 @@ def test_preempted_without_grace_time_and_untouched_by_later_edits(tmp_path, pac
     assert read_results(out)["code_hash"] == submitted_hash
 
 
-def test_requeues_itself_before_the_time_limit(tmp_path, pace, uninterrupted):
+def test_requeues_itself_before_the_time_limit_with_a_rank_for_each_gpu(tmp_path, pace, uninterrupted):
     out = tmp_path / "run"
-    job = submit_and_hold(out, pace, "--time=60", "--signal-seconds=600")
+    job = submit_and_hold(out, pace, "--time=60", "--signal-seconds=600", "--nodes=1", "--gpus-per-node=2")
+    ranks = [
+        process
+        for process in psutil.process_iter(["cmdline"])
+        if (process.info["cmdline"] or [])[-2:] == ["slurm-rank", str(out)]
+    ]
+    assert [rank.environ()["CUDA_VISIBLE_DEVICES"] for rank in ranks if rank.name() != "srun"] == ["0,1", "0,1"]
     slurm("scontrol", "update", f"JobId={job}", "TimeLimit=5")  # the warning is now due; SLURM looks every 30 s
     eventually(lambda: job_field(job, "RestartCnt") == "1")
     eventually(lambda: job_field(job, "State") == "PENDING")

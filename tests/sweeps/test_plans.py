@@ -168,6 +168,11 @@ def test_dry_run_lists_the_trials_and_their_cost(write, tmp_path, tiny_run):
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["mine"]
 
 
+def test_dry_run_of_a_bayesian_search_costs_one_trial(write, tiny_run):
+    done = cil("sweep", write(GRID.replace("grid", "bayes")), *words(TINY), "--agent", "--dry-run")
+    assert f"1 to run: {read_results(tiny_run)['steps']} steps" in done.stdout, done.stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
