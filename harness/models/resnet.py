@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from harness.models.network import Extractor
 
@@ -17,31 +16,26 @@ def _conv_bn(inputs: int, outputs: int, kernel: int, stride: int) -> nn.Sequenti
     return nn.Sequential(conv, nn.BatchNorm2d(outputs))
 
 
-class _ZeroPadded(nn.Module):
-    """A shortcut with no parameters: every second pixel, and as many zero channels again."""
-
-    def __init__(self, channels: int) -> None:
-        super().__init__()
-        self.channels = channels
-
-    def forward(self, x: Tensor) -> Tensor:
-        return F.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, 0, self.channels))
-
-
 class Block(nn.Module):
     def __init__(self, inputs: int, outputs: int, zero_init: bool, padded_shortcut: bool) -> None:
         super().__init__()
         self.first = _conv_bn(inputs, outputs, 3, 1 if inputs == outputs else 2)
         self.second = _conv_bn(outputs, outputs, 3, 1)
         self.shortcut: nn.Module = nn.Identity()
-        if inputs != outputs:
-            self.shortcut = _ZeroPadded(outputs - inputs) if padded_shortcut else _conv_bn(inputs, outputs, 1, 2)
+        # On a CPU, the weight gradient of a strided 1 × 1 convolution of fewer than 16 channels-last channels writes
+        # out of bounds (oneDNN, in torch 2.14). Picking the pixels first computes the same.
+        self.picks_pixels = inputs != outputs and (padded_shortcut or inputs < 16)
+        if inputs != outputs and padded_shortcut:
+            self.shortcut = nn.ZeroPad3d((0, 0, 0, 0, 0, outputs - inputs))
+        elif inputs != outputs:
+            self.shortcut = _conv_bn(inputs, outputs, 1, 1 if self.picks_pixels else 2)
         self.activation: nn.Module = nn.ReLU(inplace=True)
         if zero_init:
             nn.init.zeros_(self.second.get_parameter("1.weight"))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.activation(self.second(self.first(x).relu_()).add_(self.shortcut(x)))
+        skipped = self.shortcut(x[:, :, ::2, ::2] if self.picks_pixels else x)
+        return self.activation(self.second(self.first(x).relu_()).add_(skipped))
 
 
 class ResNet(Extractor):
@@ -72,4 +66,4 @@ class ResNet(Extractor):
         x = self.stem(images)
         for stage in self.stages:
             x = stage(x)
-        return F.adaptive_avg_pool2d(x, 1).flatten(1)
+        return x.mean((2, 3))
