@@ -61,7 +61,7 @@ class Engine:
         state: OptimizerState | None = None,
     ) -> None:
         self.parameters, self.zero_stage, self.runtime = dict(parameters), zero_stage, runtime
-        self.moments = MOMENTS[schedule.optimizer] if schedule.momentum else MOMENTS[schedule.optimizer][1:]
+        self.moments = MOMENTS[schedule.optimizer]
         self.deepspeed = _deepspeed(runtime.device.type)
         self.optimizer = self._optimizer(schedule, no_decay)
         self.engine, *_ = self.deepspeed.initialize(
@@ -83,6 +83,11 @@ class Engine:
             for parameter in parameters.values():
                 if parameter.dim() == 4:
                     parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+
+        # ZeRO links every group's state to its parameters once the first group has stepped, so all must exist by then.
+        for tensor in (tensor for group in self.optimizer.param_groups for tensor in group["params"]):
+            self.optimizer.state[tensor] = {kind: torch.zeros_like(tensor) for kind in self.moments}
+            self.optimizer.state[tensor] |= {"step": torch.tensor(0.0)} if schedule.optimizer == "adamw" else {}
 
         # DeepSpeed's autocast scaler never hears of a step that ZeRO skips, and its scale cannot be moved between ZeRO
         # stages. So we scale the loss ourselves, and unscale each gradient before the engine sees it.
@@ -159,7 +164,7 @@ class Engine:
     def _load(self, state: OptimizerState) -> None:
         scale, steps_at_scale, updates = state["counters"].tolist()
         if updates:
-            # The optimiser allocates its state in its first step, so take one that changes nothing.
+            # ZeRO's state can be set only after a first step, so take one that changes nothing.
             self.backward(self.engine(lambda: torch.stack([p.sum() for p in self.parameters.values()]).sum() * 0))
             self.step(0.0)
             for name, parameter in self.parameters.items():
