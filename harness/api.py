@@ -83,7 +83,7 @@ def _run(config: Config, out: Path) -> dict[str, Any]:
     if finished := gather_objects(finished, runtime.host_group)[0]:
         return finished
 
-    benchmark = control.wait_for(lambda: checked_benchmark(config))
+    benchmark = control.wait_for(lambda: checked_benchmark(config), "reading and checking the data")
     with ExitStack() as stack:
         with control.together():
             expected = forecast(config, benchmark)

@@ -55,7 +55,7 @@ class Workbench:
         benchmark, seen = self.benchmark, task.index + 1
         new = np.concatenate(benchmark.train[0 if with_past else task.index : seen])
         needs = Needs(new, memory, np.concatenate(benchmark.held_out[:seen]), benchmark.held_out_split)
-        self.control.wait_for(lambda: self.loader.stage(needs))
+        self.control.wait_for(lambda: self.loader.stage(needs), "fetching the task's shards")
 
     def trainer(
         self, method: Method, stage: Stage, key: int, done: int = 0, optimizer_state: OptimizerState | None = None

@@ -69,8 +69,11 @@ def print_figures(figures: dict[str, Any]) -> None:
         ]
         print_table(["task", "path", "images/s", "peak MB"], rows)
         rows = [
-            [task["task"], *(f"{1000 * task['exact']['split'][part]:,.1f}" for part in PARTS)]
-            + [f"{task['exact']['flops_per_second'] / ceiling:.0%}"]
+            [
+                task["task"],
+                *(f"{1000 * task['exact']['split'][part]:,.1f}" for part in PARTS),
+                f"{task['exact']['flops_per_second'] / ceiling:.0%}",
+            ]
             for task in shape["tasks"]
         ]
         print_table(["task", *(f"{part} ms" for part in PARTS), "of ceiling"], rows)

@@ -78,7 +78,7 @@ class GlobalBatchNorm(nn.modules.batchnorm._BatchNorm):
 
 @contextmanager
 def global_batch_norm(module: nn.Module) -> Iterator[None]:
-    """Synchronise the BatchNorm layers of `module` for a while, so that what is saved or handed out is plain PyTorch."""
+    """Synchronise the BatchNorm layers of `module` for a while. What is saved or handed out stays plain PyTorch."""
     layers = [(layer, type(layer)) for layer in module.modules() if type(layer) in PLAIN]
     for layer, _ in layers:
         layer.__class__ = GlobalBatchNorm

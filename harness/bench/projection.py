@@ -1,5 +1,6 @@
 """A preset's wall time, projected from the measured cost of its parts."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from harness.bench.meters import forward_flops
@@ -17,9 +18,9 @@ def bank_step_seconds(figures: dict[str, Any], batch_size: int, epochs: int) -> 
     return bank["seconds"] + bank["fill_seconds_per_view"] * batch_size * BANK_VIEWS / epochs
 
 
-def project(preset: str, shape: dict[str, Any]) -> dict[str, float]:
+def project(preset: str, shape: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, float]:
     """Seconds for the paper's method at the preset's full recipe. `shape` has the figures for tasks 1 and 10."""
-    config = load_config(preset)
+    config = load_config(preset, {key: value for key, value in overrides.items() if key.startswith("model.")})
     benchmark = planned_benchmark(config)
     stages = forecast(config, benchmark).stages
     first, tenth = shape["tasks"][0], shape["tasks"][-1]

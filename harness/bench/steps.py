@@ -17,7 +17,7 @@ from harness.bench import baseline
 from harness.bench.meters import counted_collectives, forward_flops, median_seconds, peak_memory, timed
 from harness.bench.workload import main_stage
 from harness.methods import Batch, Method, Stage
-from harness.methods.expansion import Expansion
+from harness.methods.der import DER
 from harness.storage.checkpoints import Checkpoints
 from harness.training.frozen import FrozenPath
 from harness.training.trainer import StageTrainer
@@ -86,7 +86,8 @@ class StepBench:
 
     def _split(self, trainer: StageTrainer, batches: Iterator[tuple[Draw, Batch]]) -> dict[str, float]:
         """One step taken apart. Each part waits for the device, so on a GPU they add up to more than a step."""
-        runtime, engine, fetched = self.runtime, trainer.open_engine(), []
+        runtime, engine = self.runtime, trainer.open_engine()
+        fetched: list[Any] = []
         loading = timed(runtime, lambda: fetched.extend(next(batches)))
         draw, batch = fetched
         frozen = timed(runtime, lambda: trainer.attach_frozen(draw, batch, True))
@@ -115,8 +116,8 @@ class StepBench:
         }
 
     def _contrastive_seconds(self, method: Method, batch: Batch) -> float:
-        assert isinstance(method, Expansion)
-        new = batch.images.new_ones(len(batch.images), method.model.dim).normal_().requires_grad_()  # type: ignore[arg-type]
+        assert isinstance(method, DER)
+        new = torch.randn(len(batch.images), method.model.dim, device=self.runtime.device, requires_grad=True)
 
         def losses() -> None:
             with self.runtime.autocast():

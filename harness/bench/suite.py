@@ -49,13 +49,14 @@ def run_suite(
         "projections": {},
     }
     for shape in shapes:
+        torch.compiler.reset()  # or the graphs for both shapes would pass the compiler's limit for one function
         preset, _, small_batch = SHAPES[shape]
         sized = {"train.batch_size": small_batch} if runtime.device.type == "cpu" else {}
         config = load_config(preset, {"protocol.dataset": "any", **sized, **overrides})
         measured = figures["shapes"][shape] = _measure_shape(shape, config, max_side, say)
         for name in shipped_names("protocols"):
             if name.startswith(shape) and not name.endswith("mini"):
-                figures["projections"][name] = project(name, measured)
+                figures["projections"][name] = project(name, measured, overrides)
     return figures
 
 

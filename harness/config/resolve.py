@@ -107,8 +107,13 @@ def _scaled_schedules(settings: Settings, epochs: Any) -> Settings:
             "warmup": round(old.warmup * length / old.epochs, 6),
             "milestones": [round(epoch * length / old.epochs, 6) for epoch in old.milestones],
         }
-        own = values.keys() if "epochs" in schedule.model_fields_set else schedule.model_fields_set & values.keys()
-        scaled |= {f"{prefix}.{key}": values[key] for key in own}
+        # A stage that is as long as `train` goes on inheriting what it does not set.
+        inherits = length == round(before.train.epochs * factor) and old.epochs == before.train.epochs
+        own = schedule.model_fields_set
+        changed = {key: value for key, value in values.items() if value != getattr(old, key)}
+        scaled |= {
+            f"{prefix}.{key}": value for key, value in changed.items() if key in own or not inherits or name == "train"
+        }
     return scaled
 
 

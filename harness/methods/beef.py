@@ -1,4 +1,4 @@
-"""BEEF (Wang et al., 2023): each task's extractor learns alone, with an energy loss, and is then fused with the rest."""
+"""BEEF (Wang et al., 2023): each task's extractor learns alone, with an energy loss, and then joins the rest."""
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ class BEEFSettings(MethodSettings):
 
 
 class BEEF(Replay):
-    Settings: type[MethodSettings] = BEEFSettings  # type: ignore[misc]
+    Settings = BEEFSettings
     recipe = "beef"
 
     def expand(self, task: Task) -> None:

@@ -1,4 +1,4 @@
-"""DER (Yan et al., 2021) without pruning. The paper's method is DER with CEC, CFC and feature adjustment switched on."""
+"""DER (Yan et al., 2021) without pruning. The paper's method is DER with CEC, CFC and feature adjustment."""
 
 from typing import Annotated, Any, Self
 
@@ -106,7 +106,7 @@ class DER(Expansion):
 
 
 class PyCILDER(DER):
-    """DER as PyCIL has it: a classifier with a bias that keeps its old block, and weight aligning for a second stage."""
+    """DER as PyCIL has it: a classifier with a bias that keeps its old block, and weight aligning for stage 2."""
 
     recipe = "der-pycil"
 

@@ -1,4 +1,4 @@
-"""DyTox's network (Douillard et al., 2022): a ConViT encoder, one task-attention block, and a token and head per task."""
+"""DyTox's network (Douillard et al., 2022): a ConViT encoder, a task-attention block, a token and head per task."""
 
 import math
 from collections.abc import Sequence

@@ -12,7 +12,7 @@ TEMPERATURE = 3
 
 
 def fit_gaussians(features: Tensor, shrinkage: float) -> Tensor:
-    """One class's features [n, experts, d] -> [experts, 1 + d, d]: the mean, then a W with WᵀW the inverse covariance."""
+    """One class's features [n, experts, d] -> [experts, 1 + d, d]: the mean, then W with WᵀW = 1 / covariance."""
     features = features.double().transpose(0, 1)
     mean, identity = features.mean(1, keepdim=True), torch.eye(features.shape[2], device=features.device).double()
     covariance = (features - mean).mT @ (features - mean) / max(1, features.shape[1] - 1)

@@ -12,7 +12,7 @@ M = TypeVar("M", bound=nn.Module)
 
 
 class Extractor(nn.Module):
-    """Images [n, 3, S, S] -> features [n, dim]. The heavy part: the trainer compiles it, or recomputes it on request."""
+    """Images [n, 3, S, S] -> features [n, dim]. The heavy part: the trainer compiles or recomputes it."""
 
     dim: int
 
@@ -65,7 +65,7 @@ def frozen_copy(module: M) -> M:
 def reset_linear(layers: Iterable[nn.Module]) -> None:
     """U(±1/√fan-in), drawn on the CPU so that the values do not depend on the device."""
     with torch.no_grad():
-        for layer in (part for layer in layers for part in layer.modules() if isinstance(part, nn.Linear)):
+        for layer in (part for module in layers for part in module.modules() if isinstance(part, nn.Linear)):
             bound = 1 / math.sqrt(layer.in_features)
             for parameter in layer.parameters():
                 parameter.copy_(torch.empty(parameter.shape).uniform_(-bound, bound))

@@ -1,5 +1,6 @@
 """How the ranks agree to stop, to save, or that one of them has failed."""
 
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -19,6 +20,7 @@ from sharding.errors import InputError
 T = TypeVar("T")
 VOTE_SECONDS = 0.25
 MOST_STEPS_PER_VOTE = 16
+WAITS_IN_SILENCE = 20
 
 
 class Control:
@@ -45,7 +47,7 @@ class Control:
         while self._vote(busy=False):
             pass
 
-    def wait_for(self, work: Callable[[], T]) -> T:
+    def wait_for(self, work: Callable[[], T], doing: str = "reading the data") -> T:
         """Run slow `work` in a thread, so that a signal is still answered and no rank's wait counts as a timeout."""
         future: Future[T] = Future()
 
@@ -56,8 +58,9 @@ class Control:
                 future.set_exception(error)
 
         threading.Thread(target=target, daemon=True).start()
-        for _ in self.each(iter(lambda: bool(wait([future], VOTE_SECONDS).done), True)):
-            pass
+        for waits, _ in enumerate(self.each(iter(lambda: bool(wait([future], VOTE_SECONDS).done), True))):
+            if waits == WAITS_IN_SILENCE and self.runtime.rank == 0:
+                print(f"{doing} ...", file=sys.stderr)
         with self.together():
             return future.result()
 

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import cast
 
 import psutil
 import torch
@@ -114,8 +115,9 @@ def _join_ranks(device: torch.device, timeout: timedelta) -> "dist.ProcessGroup 
             dist.init_process_group(backend, timeout=timeout)
         else:  # or DeepSpeed would go looking for MPI
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-    return dist.new_group(backend="gloo", timeout=timeout) if dist.get_world_size() > 1 else None
+        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+    group = dist.new_group(backend="gloo", timeout=timeout) if dist.get_world_size() > 1 else None
+    return cast("dist.ProcessGroup | None", group)
 
 
 def start_runtime(config: Config) -> Runtime:

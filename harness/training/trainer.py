@@ -163,6 +163,6 @@ class StageTrainer:
         ranks = self.runtime.world_size
         recompute = "" if self.config.engine.recompute else "add engine.recompute=true, or "
         return (
-            f"A global batch of {self.plan.batch_size} does not fit on {ranks} GPU(s). The experiment stays the same if "
-            f"you {recompute}use {2 * ranks} GPUs or more; run it again in the same folder to continue."
+            f"A global batch of {self.plan.batch_size} does not fit on {ranks} GPU(s). The experiment stays the same "
+            f"if you {recompute}use {2 * ranks} GPUs or more; run it again in the same folder to continue."
         )

@@ -1,0 +1,28 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test test-all lint gpu
+
+demo: .venv/installed
+	$(BIN)/cil demo
+
+test: .venv/installed
+	$(BIN)/pytest -n 2 --dist loadfile -m "not system"
+
+# Also the tests that need SLURM, network namespaces, Chromium or a fresh install. `.ci/run` sets those up.
+test-all: .venv/installed
+	$(BIN)/pytest -n 2 --dist loadfile
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# On a machine with a GPU: the CUDA tests, then the benchmark.
+gpu: .venv/installed
+	PYTHON=$(BIN)/python benchmarks/gpu.sh
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -e ".[dev]"
+	touch $@

@@ -1,0 +1,202 @@
+"""Each saving against the plain computation that it replaces."""
+
+import json
+from collections import Counter
+
+import pytest
+import torch
+from torch import nn
+
+import harness
+from harness.config import load_config
+from harness.models.backbones import build_extractor
+from harness.storage.folder import read_results
+from harness.training.frozen import folded
+from harness.training.runtime import choose_precision
+from tests.core.test_world_size import third_task, workbench
+from tests.support import GENTLE, TINY, cil, logged, on_ranks, run_tiny
+
+
+class Branching(nn.Module):
+    """The convolution's output is also used without its BatchNorm, so that pair must not be folded."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4)
+
+    def forward(self, x):
+        x = self.conv(x)
+        return x + self.norm(x)
+
+
+@pytest.mark.parametrize(
+    ("backbone", "left"), [("resnet", 0), ("resnet32", 0), ("resnet18", 0), (f"{__file__}:Branching", 1)]
+)
+def test_folding_batch_norm_keeps_the_features(backbone, left):
+    extractor = build_extractor(load_config("demo", {"model.backbone": backbone, "model.zero_init": False}))
+    images = torch.randn(4, 3, 28, 28)
+    with torch.no_grad():
+        extractor.train()(images * 2 + 1)
+        fast = folded(extractor)
+        torch.testing.assert_close(fast(images), extractor.eval()(images), atol=1e-4, rtol=1e-4)
+    assert sum(isinstance(layer, nn.BatchNorm2d) for layer in fast.modules()) == left
+
+
+@pytest.fixture(scope="module")
+def plain_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plain")
+    run_tiny(folder, GENTLE | {"engine.tuned": False})
+    return folder
+
+
+def test_a_whole_run_agrees_with_its_plain_twin(plain_run, tmp_path):
+    assert run_tiny(tmp_path, GENTLE)["accuracy_matrix"] == read_results(plain_run)["accuracy_matrix"]
+    assert logged(tmp_path) == [pytest.approx(line, abs=1e-3) for line in logged(plain_run)]
+
+
+def test_outside_training_an_extractor_sees_an_image_once(tmp_path):
+    def counted():
+        from harness.models.resnet import ResNet
+        from harness.training.control import Control
+
+        forward, vote, passes, state = ResNet.forward, Control.each, Counter(), {}
+
+        def each(control, items):
+            state["activity"] = getattr(getattr(control.save, "__self__", None), "activity", None)
+            yield from vote(control, items)
+            state.clear()
+
+        def counting(extractor, images):
+            if isinstance(images, torch.Tensor):
+                passes[state.get("activity")] += len(images)
+            return forward(extractor, images)
+
+        ResNet.forward, Control.each = counting, each
+        harness.run("demo", tmp_path, TINY)
+        return passes
+
+    [passes] = on_ranks(1, counted)
+    assert passes["evaluation"] == 3 * 120  # not 40 + 2 * 80 + 3 * 120
+    assert passes["herding"] == (1 + 2 + 3) * 22
+
+
+def bank_and_fresh_features(ranks_folder):
+    bench = workbench(load_config("demo", TINY | {"method.view_bank": 40, "engine.bank_dir": ranks_folder}))
+    trainer = third_task(bench, "n")
+    del trainer.plan.draw
+    trainer.fill_bank()
+    assert not list(ranks_folder.iterdir())
+    with trainer.session() as batches:
+        for draw, batch in batches:
+            torch.testing.assert_close(trainer.bank.lookup(draw), trainer.extract(batch.images), rtol=1e-3, atol=1e-4)
+    return trainer.bank.features.tobytes()
+
+
+def test_bank_features_equal_fresh_ones_and_have_the_same_bits_on_any_number_of_ranks(tmp_path):
+    [alone] = on_ranks(1, bank_and_fresh_features, tmp_path)
+    assert len(alone) == 44 * 40 * 64 * 2
+    assert on_ranks(3, bank_and_fresh_features, tmp_path) == [alone] * 3
+
+
+def test_a_bank_that_does_not_fit_is_refused_before_training(tmp_path):
+    from harness.training.bank import check_room
+
+    with pytest.raises(harness.InputError, match="bank_dir"):
+        check_room(tmp_path, 10**17)
+    assert "43.62 GB" in cil("run", "imagenet1000-b0-10", "method.view_bank=32", "--dry-run").stdout
+
+
+def test_precision_follows_the_hardware():
+    assert [choose_precision("auto", gpu) for gpu in (None, (7, 0), (8, 0), (9, 0))] == ["fp32", "fp16", "bf16", "bf16"]
+    with pytest.raises(harness.InputError, match="no native bf16"):
+        choose_precision("bf16", (7, 5))
+
+
+@pytest.mark.parametrize("zero_stage", [0, 2])
+def test_fp16_lowers_its_loss_scale_until_steps_succeed(zero_stage):
+    def steps(precision):
+        settings = {"train.precision": precision, "engine.zero_stage": zero_stage, "train.epochs": 9}
+        trainer, kinds = third_task(workbench(load_config("demo", TINY | settings)), "nmnn"), set()
+        trainer.method.model.classifier.register_forward_hook(lambda *call: kinds.add(call[2].dtype))
+        with trainer.session() as batches:
+            engine = trainer.open_engine()
+            engine.scale = 2.0**20 if engine.scaled else 1.0
+            while not engine.updates:
+                assert trainer.step(*next(batches), 0.1)[1]
+            return kinds, engine.scale, engine.state()["model.classifier.weight/momentum_buffer"]
+
+    [(kinds, scale, momentum)], [(_, _, exact)] = on_ranks(1, steps, "fp16"), on_ranks(1, steps, "fp32")
+    assert kinds == {torch.float16}
+    assert 1 < scale < 2**20
+    torch.testing.assert_close(momentum, exact, atol=0.01, rtol=0.02)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_graphs_are_not_rebuilt_for_a_later_task_or_other_memory_rows(plain_run, tmp_path, ranks):
+    """Traced as on a GPU, but run by the eager kernels."""
+
+    def graphs_by_task():
+        import functools
+
+        from harness.workbench import Workbench
+
+        graphs, stage, compile_ = [], Workbench.stage, torch.compile
+
+        def backend(graph, inputs):
+            graphs[-1] += 1
+            return graph.forward
+
+        torch.compile = functools.partial(compile_, backend=backend)
+        Workbench.stage = lambda *args: (graphs.append(0), stage(*args))
+        harness.run("demo", tmp_path, TINY | GENTLE | {"engine.compile": True})
+        return graphs
+
+    first, second, third = on_ranks(ranks, graphs_by_task)[0]
+    assert (first, third) == (1, 0)
+    assert 0 < second <= 2  # the frozen extractor, for two views and for the balanced stage's one
+    assert logged(tmp_path) == [pytest.approx(line, abs=1e-3) for line in logged(plain_run)]
+
+
+def test_a_step_never_asks_the_device_for_a_value():
+    def asked():
+        from torch.utils._python_dispatch import TorchDispatchMode
+
+        class Spy(TorchDispatchMode):
+            def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+                names.add(function.__name__.split(".")[0])
+                return function(*args, **(kwargs or {}))
+
+        trainer, names = third_task(workbench(load_config("demo", TINY | {"augment.randaugment": True})), "nmnn"), set()
+        with trainer.session() as batches:
+            trainer.step(*next(batches), 0.1)
+            with Spy():
+                losses, finite = trainer.step(*next(batches), 0.1)
+                trainer.watch.record(2, losses["loss"], finite)
+        return names
+
+    [names] = on_ranks(1, asked)
+    assert "convolution_backward" in names
+    assert not names & {"_local_scalar_dense", "nonzero", "masked_select", "unique", "_unique2", "equal"}
+
+
+@pytest.mark.system
+def test_the_benchmark_runs_on_two_ranks_and_counts_their_collectives():
+    done = cil("bench", "--json", "--nproc", 2, "--shapes", "cifar", "model.width=2", "engine.device=cpu")
+    figures = json.loads(done.stdout)
+    tasks = figures["shapes"]["cifar"]["tasks"]
+    assert [task["task"] for task in tasks] == [1, 5, 10]
+    # Twenty BatchNorms each way, a gather each way for the views and for the old features, and the gradients.
+    assert [task["exact"]["split"]["collectives"] for task in tasks] == [43, 45, 45]
+    assert len(figures["projections"]) == 5
+
+
+def test_narrow_networks_train_channels_last_without_corrupting_memory():
+    def gradients():
+        for width in (2, 4, 8, 12, 20):
+            extractor = build_extractor(load_config("demo", {"model.width": width, "model.stem": "cifar"}))
+            images, weights = torch.randn(8, 3, 56, 56), extractor.stages[1][0].shortcut[0].weight
+            layouts = images, images.contiguous(memory_format=torch.channels_last)
+            plain, fast = (torch.autograd.grad(extractor(x).square().sum(), weights) for x in layouts)
+            torch.testing.assert_close(fast, plain, atol=0.02, rtol=0.02)
+
+    on_ranks(1, gradients)

@@ -1,0 +1,95 @@
+"""What every registered method must do. A new file in configs/methods is tested here with no further code."""
+
+import shutil
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import harness
+from harness.config import load_config
+from harness.config.files import shipped_names
+from harness.config.views import augmentation, evaluation_crop
+from harness.export import export_model
+from harness.models.network import is_frozen
+from harness.predict import predict
+from harness.saved import load_method
+from harness.workbench import checked_benchmark
+from sharding.dataset import LoaderOptions
+from sharding.plan import Draw
+from tests.support import GENTLE, TINY, assert_same_run, logged, on_ranks, run_interrupted
+
+# Two tasks would not show a second old extractor, nor SEED choosing between experts.
+SMALL = TINY | {"data.train_per_class": 6, "protocol.memory": 12, "train.epochs": 1, "train.batch_size": 7}
+SMALL |= GENTLE | {"train.drop_last": False}
+EXAMPLES = Path(__file__).parents[2] / "examples"
+USERS_OWN = {
+    f"{EXAMPLES}/centre_loss.py:CentreLoss": {"method.centre_weight": 0.5},
+    f"{EXAMPLES}/anchored.py:Anchored": {"model.backbone": f"{EXAMPLES}/anchored.py:small_net"},
+}
+
+
+def settings(method):
+    stages = load_config("demo", {"method": method}).stages
+    short = {f"stages.{stage}.{key}": value for stage in stages for key, value in [("epochs", 1), ("batch_size", 5)]}
+    return SMALL | short | {"method": method}
+
+
+def check_saved_model(folder, config, results, scratch):
+    """Accuracy, `predict` and `export`, all from the folder alone."""
+    benchmark, model = checked_benchmark(config), harness.load_model(folder)
+    ids = np.concatenate(benchmark.held_out)
+    [pixels] = benchmark.dataset.loader(LoaderOptions()).fetch("test", evaluation_crop(config), [Draw(ids)])
+    images = augmentation(config)(pixels, None)
+    with torch.no_grad():
+        logits = model(images)
+    assert 100 * (logits.argmax(1).numpy() == benchmark.labels["test"][ids]).mean() == pytest.approx(results["last"])
+
+    Image.fromarray(pixels[0, 3].numpy()).save(scratch / "one.png")
+    [[(name, score)]] = predict(folder, [scratch / "one.png"])
+    assert name == results["class_names"][logits[3].argmax()]
+    assert score == pytest.approx(logits[3].softmax(0).max().item(), abs=1e-4)
+
+    exported = torch.export.load(export_model(folder, scratch / "model.pt2")).module()
+    torch.testing.assert_close(exported(images[:5].contiguous()), logits[:5], rtol=1e-3, atol=1e-3)
+
+
+def check_frozen_parts(folder, tasks):
+    """An extractor or teacher that is frozen, or held out of training, equals what an earlier task left."""
+    methods = [load_method(folder, task)[0] for task in range(tasks)]
+    for before, after in pairwise(methods):
+        earlier = [module.state_dict() for module in before.modules()]
+        for part in filter(is_frozen, after.modules()):
+            for piece in part if isinstance(part, torch.nn.Sequential | torch.nn.ModuleList) else [part]:
+                state = piece.state_dict()
+                same = [other for other in earlier if other.keys() == state.keys()]
+                assert any(all(torch.equal(state[key], other[key]) for key in state) for other in same)
+
+
+@pytest.mark.parametrize("method", [*shipped_names("methods"), *USERS_OWN], ids=lambda name: name.split(":")[-1])
+def test_contract(method, tmp_path):
+    overrides = settings(method) | USERS_OWN.get(method, {})
+    config = load_config("demo", overrides)
+
+    def on_one_rank():
+        results = harness.run(config, tmp_path / "whole")
+        check_frozen_parts(tmp_path / "whole", results["tasks"])
+        check_saved_model(tmp_path / "whole", config, results, tmp_path)
+
+        # Stop after the first step of each stage of the last task, and wherever else that task can be stopped.
+        shutil.copytree(tmp_path / "whole", tmp_path / "stopped")
+        next((tmp_path / "stopped" / "checkpoints").glob("*task2-final*")).unlink()
+        (tmp_path / "stopped" / "results.json").unlink()
+        places = run_interrupted(config, tmp_path / "stopped", lambda place: place.stage_steps <= 1)
+        stages = {line["stage"] for line in logged(tmp_path / "whole") if line["task"] == 2}
+        assert {place.activity for place in places} >= stages | {"evaluation"}
+        assert_same_run(tmp_path / "stopped", tmp_path / "whole")
+
+    on_ranks(1, on_one_rank)
+    on_ranks(2, harness.run, config, tmp_path / "two")
+    one, two = logged(tmp_path / "whole"), logged(tmp_path / "two")
+    assert len(one) > 5
+    assert two == [pytest.approx(line, abs=1e-3) for line in one]

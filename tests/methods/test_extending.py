@@ -1,0 +1,52 @@
+"""A user's own method, from the command line. `test_contract` covers its ranks, resuming and export."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support import TINY, cil, logged, words
+
+ROOT = Path(__file__).parents[2]
+METHOD = f"method={ROOT}/examples/centre_loss.py:CentreLoss"
+
+
+def test_the_docs_show_the_examples_as_they_are():
+    for name in ("centre_loss.py", "anchored.py"):
+        assert (ROOT / "examples" / name).read_text() in (ROOT / "docs" / "extending.md").read_text()
+
+
+def test_its_key_can_be_swept_and_weighs_its_loss(tmp_path):
+    (tmp_path / "sweep.yaml").write_text(
+        "method: grid\nparameters:\n  preset: {value: demo}\n  method.centre_weight: {values: [0.25, 2]}\n"
+    )
+    done = cil("sweep", tmp_path / "sweep.yaml", METHOD, *words(TINY), "protocol.classes=2", "--out", tmp_path / "out")
+    assert done.returncode == 0, done.stderr
+    lines = [logged(log.parent)[0] for log in (tmp_path / "out").glob("*/metrics.jsonl")]
+    weights = [(line["loss"] - line["ce"] - 0.9 * line["cec"]) / line["centre"] for line in lines]
+    assert sorted(weights) == pytest.approx([0.25, 2], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("method.centre_wieght=1", "Did you mean method.centre_weight?"),
+        ("method=nowhere.py:Mine", "nowhere.py does not exist"),
+        ("method=json:loads", "is not a method"),
+        ("method=json:Mine", "defines no Mine"),
+        ("model.backbone=resnet19", "Did you mean resnet18?"),
+    ],
+)
+def test_mistakes_are_named(word, message):
+    done = cil("demo", "--dry-run", METHOD, word)
+    assert (done.returncode, message in done.stderr) == (2, True)
+
+
+def test_no_method_has_rank_device_or_checkpoint_code():
+    forbidden = re.compile(
+        r"torch\.distributed|collectives|deepspeed|\.cuda|\.cpu\(|\.to\(|\.backward\(|torch\.save|optim"
+    )
+    interface = {"base.py", "batch.py", "phases.py"}
+    methods = [path for path in (ROOT / "harness" / "methods").glob("*.py") if path.name not in interface]
+    assert len(methods) > 10
+    assert [path.name for path in methods if forbidden.search(path.read_text())] == []
