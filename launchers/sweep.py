@@ -45,7 +45,7 @@ def sweep(
     for word in (word for word in (source, *words) if word.startswith("-") and not asked_by_agent):
         options = [name for parameter in context.command.params for name in parameter.opts if name.startswith("--")]
         raise InputError(f"No such option: {word}. {suggestion(word.partition('=')[0], options)}")
-    if out is None and not dry_run:
+    if out is None and (not dry_run or slurm or on_slurm):
         raise InputError("Add --out DIR, the folder for this sweep's trials.")
     resources = load_resources(slurm) if slurm or on_slurm else None
     if resources and nproc > 1:

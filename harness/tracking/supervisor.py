@@ -19,6 +19,7 @@ from harness.storage.folder import read_results
 log = logging.getLogger(__name__)
 CONNECT_SECONDS = 30  # from a mirror's start; one that is not connected by then is not waited for
 CLOSING_SECONDS, STOPPING_SECONDS = 60, 2  # for the last rows, after the run has ended or a signal has stopped it
+STOPPING_SECONDS_IN_SWEEP = 20  # the server must hear of the stop, or it will not hand the trial out again
 UPLOAD_SECONDS = 1800
 FIRST_PAUSE, LONGEST_PAUSE = 30, 900  # before a mirror that died is replaced
 
@@ -30,6 +31,7 @@ class Mirror:
         (folder / "wandb").mkdir(parents=True, exist_ok=True)
         self.log_file = folder / "wandb" / f"{config.wandb.mode}.log"
         self.started, self.connected, self.gave_up = time.monotonic(), False, False
+        self.stopping_seconds = STOPPING_SECONDS_IN_SWEEP if "WANDB_SWEEP_ID" in os.environ else STOPPING_SECONDS
         # Its own wandb-core: one inherited from an agent would not end with it.
         environment = {name: value for name, value in os.environ.items() if name != "WANDB_SERVICE"}
         with self.log_file.open("w") as errors:
@@ -66,7 +68,7 @@ class Mirror:
         while self.process.poll() is None:
             now = time.monotonic()
             if signals.stop_requested():
-                deadline = min(deadline, now + STOPPING_SECONDS)
+                deadline = min(deadline, now + self.stopping_seconds)
             if now > deadline or (not self.connected and now > self.started + CONNECT_SECONDS):
                 self.gave_up = True
                 self.process.kill()
@@ -122,7 +124,7 @@ class Supervisor:
         self.ending.set()
         self.thread.join()
         if interrupted:  # the next start sends what is missing
-            self.mirror.close(STOPPING_SECONDS, interrupted=True)
+            self.mirror.close(self.mirror.stopping_seconds, interrupted=True)
             return
         _draw_figures(self.folder)
         sent = self.mirror.close(CLOSING_SECONDS)

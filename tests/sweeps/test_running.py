@@ -135,3 +135,17 @@ def test_wandbs_own_commands_run_a_files_command_and_its_trial_as_a_slurm_job(tm
     [folder] = (path.parent for path in tmp_path.glob("out/*/results.json"))
     assert read_job(folder) and (read_config(folder).method.lambda1, read_config(folder).method.aux) == (1e-5, True)
     assert_mirrored(server.runs["trial1"], folder)
+
+
+def test_stopping_an_agent_saves_its_trial_and_hands_it_back(tmp_path, server, pace):
+    out, file = tmp_path / "out", sweep_file(tmp_path, {"method.lambda1": [0.9, 0.5]})
+    pace.hold(lambda1=0.9)
+    command = cil_command(["sweep", str(file), *words(TINY), f"method={pace.method}", f"--out={out}", "--agent"])
+    with subprocess.Popen(command) as sweep:
+        try:
+            pace.wait_until_held()
+            eventually(lambda: any(run.history for run in list(server.runs.values())))
+        finally:
+            sweep.terminate()
+    assert sweep.returncode == 75 and server.handed_out == 1 and server.runs["trial1"].preempting
+    assert list(trial(out, 0.9).glob("checkpoints/*-task1-partial-*"))
