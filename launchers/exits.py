@@ -31,9 +31,17 @@ def exit_status(command: Callable[[], object]) -> int:
     except BrokenPipeError:  # as in `cil list | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return FAILED
-    except Exception:
+    except Exception as error:
+        if _lost_a_rank(error):
+            remedy = "Its own output has the cause. Run the same command to continue from the last checkpoint."
+            return _report(FAILED, f"error: Lost contact with another rank. {remedy}\n{error}", shared=False)
         return _report(FAILED, traceback.format_exc().rstrip(), shared=False)
     return 0
+
+
+def _lost_a_rank(error: Exception) -> bool:
+    """gloo raises plain RuntimeErrors, which name its transport's source file."""
+    return isinstance(error, RuntimeError) and "gloo/transport" in str(error)
 
 
 def _report(status: int, message: str, shared: bool) -> int:

@@ -35,7 +35,7 @@ def die_with_parent() -> None:
         threading.Thread(target=watch, daemon=True).start()
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
@@ -45,7 +45,7 @@ def run_ranks(arguments: Sequence[str], ranks: int) -> int:
     """Run `cil <arguments>` as `ranks` processes. Signals are passed on, and one rank's failure ends the others."""
     with tempfile.TemporaryDirectory(prefix="cil-") as reports, signals.catching():
         shared = {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
-        shared |= os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(_free_port())}
+        shared |= os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
         shared |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
         shared |= {REPORTS_VARIABLE: reports, PARENT_VARIABLE: str(os.getpid())}
         processes = [

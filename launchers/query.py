@@ -9,10 +9,11 @@ from launchers.arguments import Folder
 
 
 def list_presets() -> None:
-    """List the presets, methods and studies."""
+    """List the presets, methods, studies, sweeps and clusters."""
     from harness.config.files import shipped, shipped_names
 
-    for title, kind in ("Presets", "protocols"), ("Methods, for method=NAME", "methods"), ("Studies", "studies"):
+    titles = {"protocols": "Presets", "methods": "Methods, for method=NAME", "studies": "Studies", "sweeps": "Sweeps"}
+    for kind, title in (titles | {"clusters": "Clusters"}).items():
         print(title)
         for name in shipped_names(kind):
             file = shipped(kind, name)

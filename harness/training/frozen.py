@@ -35,9 +35,9 @@ def folded(module: nn.Module) -> nn.Module:
     """A copy for inference. It keeps its class, so all extractors share one compiled graph."""
     clone = copy.deepcopy(module).eval().requires_grad_(False)
     for conv, norm in _foldable(clone):
-        clone.set_submodule(conv, fuse_conv_bn_eval(clone.get_submodule(conv), clone.get_submodule(norm)))  # type: ignore[type-var]
+        clone.set_submodule(conv, fuse_conv_bn_eval(clone.get_submodule(conv), clone.get_submodule(norm)))  # type: ignore[type-var, arg-type]
         clone.set_submodule(norm, nn.Identity())
-    return clone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return clone.to(memory_format=torch.channels_last)
 
 
 def _loop(modules: Sequence[nn.Module]) -> Forward:

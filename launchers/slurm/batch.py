@@ -15,7 +15,7 @@ from harness.errors import RunError
 from harness.plugins import SNAPSHOT_VARIABLE
 from harness.storage.folder import read_metrics, read_results
 from launchers.exits import FAILED, REFUSED, STOPPED
-from launchers.local import _free_port, cil_command
+from launchers.local import free_port, cil_command
 from launchers.slurm.jobs import Queue, Starts, log_file, read_starts, slurm_output
 from launchers.slurm.resources import Resources
 
@@ -63,7 +63,7 @@ class Batch:
     def _train(self) -> int:
         resources = self.resources
         # Rank 0 runs on this node, so a port that is free here will do. A setup line may choose either.
-        meeting = {"MASTER_ADDR": os.environ["SLURMD_NODENAME"], "MASTER_PORT": str(_free_port())}
+        meeting = {"MASTER_ADDR": os.environ["SLURMD_NODENAME"], "MASTER_PORT": str(free_port())}
         options = [
             *("unbuffered", "export=ALL", "kill-on-bad-exit=1", "distribution=block", f"chdir={self.directory}"),
             f"ntasks={resources.nodes * resources.ranks_per_node}",

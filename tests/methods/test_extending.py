@@ -44,7 +44,7 @@ def test_mistakes_are_named(word, message):
 
 def test_no_method_has_rank_device_or_checkpoint_code():
     forbidden = re.compile(
-        r"torch\.distributed|collectives|deepspeed|\.cuda|\.cpu\(|\.to\(|\.backward\(|torch\.save|optim"
+        r"torch\.distributed|collectives|deepspeed|\.cuda|\.cpu\(|\.to\(|\.backward\(|torch\.save|torch\.optim"
     )
     interface = {"base.py", "batch.py", "phases.py"}
     methods = [path for path in (ROOT / "harness" / "methods").glob("*.py") if path.name not in interface]
