@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from sharding.randomness import Keys, derive, make_key, permutation, uniform
+from sharding.randomness import Keys, derive, make_key, shuffled, uniform
 
 Ids = NDArray[np.int64]
 
@@ -60,20 +60,19 @@ class Plan:
         self.epoch_rows = len(ids) - len(ids) % batch_size if drop_last and len(ids) > batch_size else len(ids)
         self.steps_per_epoch = -(-self.epoch_rows // batch_size)
         self.steps = self.steps_per_epoch * epochs
-        self._shuffled: tuple[int, Ids] | None = None
+        self._latest: tuple[int, Ids] | None = None
 
     def epoch_ids(self, epoch: int) -> Ids:
-        shuffled = self._shuffled
-        if shuffled is None or shuffled[0] != epoch:
-            order = permutation(make_key(self.key, "order", epoch), len(self.ids))
-            shuffled = self._shuffled = epoch, self.ids[order.repeat(self.repeats)[: self.epoch_rows]]
-        return shuffled[1]
+        """All the ids, in the epoch's order."""
+        latest = self._latest
+        if latest is None or latest[0] != epoch:
+            latest = self._latest = epoch, shuffled(make_key(self.key, "order", epoch), self.ids)
+        return latest[1]
 
     def draw(self, step: int) -> Draw:
         epoch, index = divmod(step, self.steps_per_epoch)
-        start = index * self.batch_size
-        ids = self.epoch_ids(epoch)[start : start + self.batch_size]
-        copies = np.arange(start, start + len(ids)) % self.repeats
+        rows = np.arange(index * self.batch_size, min((index + 1) * self.batch_size, self.epoch_rows))
+        ids, copies = self.epoch_ids(epoch)[rows // self.repeats], rows % self.repeats
         samples = derive(derive(make_key(self.key, "views", epoch), ids), copies)
         if not self.fixed_views:
             return Draw(ids, derive(samples, np.arange(self.views)[:, None]))

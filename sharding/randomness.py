@@ -29,6 +29,6 @@ def uniform(keys: Keys, purpose: str, count: int) -> NDArray[np.float32]:
     return (bits >> np.uint64(40)).astype(np.float32) * np.float32(2.0**-24)
 
 
-def permutation(key: int, length: int) -> NDArray[np.int64]:
+def shuffled(key: int, values: NDArray[np.int64]) -> NDArray[np.int64]:
     # RandomState, unlike Generator, promises the same stream in every NumPy release.
-    return np.random.RandomState([key >> 32, key & 0xFFFFFFFF]).permutation(length)
+    return np.random.RandomState([key >> 32, key & 0xFFFFFFFF]).permutation(values)
