@@ -94,11 +94,17 @@ def forward_flops(extractor: nn.Module, image_size: int) -> int:
 
 
 def matrix_product_ceiling(runtime: Runtime) -> float:
-    """This rank's best FLOP/s on large products, as a matrix product or as a wide convolution."""
+    """This rank's best FLOP/s on a large product: an explicit one, or the implicit one of an unpadded convolution.
+
+    On a CPU they go to different libraries, and the second can be much the faster.
+    """
     cuda = runtime.device.type == "cuda"
-    side, options = 8192 if cuda else 2048, {"device": runtime.device, "dtype": runtime.dtype}
-    matrix = torch.randn(side, side, **options)  # type: ignore[call-overload]
-    # The same product as a 1 × 1 convolution, which on a CPU goes to another and sometimes much faster library.
-    images, kernels = matrix.view(side // 256, 16, 16, side).permute(0, 3, 1, 2), matrix.view(side, side, 1, 1)
-    ways = (lambda: matrix @ matrix, lambda: torch.conv2d(images, kernels))
-    return 2 * side**3 / min(timed(runtime, way, 10 if cuda else 1) for way in ways for _ in range(4))
+    side, rows, repeats = (8192, 2048, 10) if cuda else (2048, 64, 1)
+
+    def random(*shape: int) -> Tensor:
+        return torch.randn(shape, device=runtime.device, dtype=runtime.dtype)
+
+    matrix = random(side, side)
+    images, kernels = random(rows, 16, 16, 256).permute(0, 3, 1, 2), random(256, 3, 3, 256).permute(0, 3, 1, 2)
+    ways = {side**3: lambda: matrix @ matrix, rows * 14 * 14 * kernels.numel(): lambda: torch.conv2d(images, kernels)}
+    return max(2 * products / timed(runtime, way, repeats) for products, way in ways.items() for _ in range(6))

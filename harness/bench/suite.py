@@ -22,9 +22,9 @@ from sharding.errors import InputError, suggestion
 
 FORMAT = 1
 TASKS = (1, 5, 10)
-# preset, the memory's share of a batch in it, and a batch that a CPU gets through in a few seconds
-SHAPES = {"cifar": ("cifar100-b0-10", 2000 / 7000, 16), "imagenet": ("imagenet100-b0-10", 2000 / 15000, 4)}
-EFFORT = {"cpu": Effort(2, 1, 3, 1, 2), "cuda": Effort(8, 8, 3, 16, 4)}
+# preset, the memory's share of a batch in it, and a batch that a CPU gets through in seconds
+SHAPES = {"cifar": ("cifar100-b0-10", 2000 / 7000, 64), "imagenet": ("imagenet100-b0-10", 2000 / 15000, 4)}
+EFFORT = {"cpu": Effort(1, 1, 2, 1, 2), "cuda": Effort(8, 8, 3, 16, 4)}
 FIXED = ("method", "protocol.", "data.path", "stages.", "preset")
 
 

@@ -11,6 +11,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 from harness.training.runtime import Runtime
 
 Forward = Callable[[Tensor], Tensor]
+CACHED_VALUES = 1 << 22
 
 
 def _foldable(module: nn.Module) -> list[tuple[str, str]]:
@@ -43,6 +44,20 @@ def folded(module: nn.Module) -> nn.Module:
 def _loop(modules: Sequence[nn.Module]) -> Forward:
     # The cast also copies each output, before a compiled graph can reuse its memory.
     return lambda images: torch.cat([module(images).float() for module in modules], dim=1)
+
+
+def _loop_in_pieces(modules: Sequence[nn.Module]) -> Forward:
+    """For a CPU: so few images at a time that a layer's output stays in the cache."""
+    forward = _loop(modules)
+    stem = next((layer for layer in modules[0].modules() if isinstance(layer, nn.Conv2d)), None)
+    if stem is None:
+        return forward
+
+    def in_pieces(images: Tensor) -> Tensor:
+        values = stem.out_channels * images.shape[2] * images.shape[3] // (stem.stride[0] * stem.stride[1])
+        return torch.cat([forward(piece) for piece in images.split(max(4, CACHED_VALUES // values))])
+
+    return in_pieces
 
 
 def _streams(modules: Sequence[nn.Module]) -> Forward:
@@ -101,7 +116,8 @@ class FrozenPath:
     def __init__(self, runtime: Runtime, strategy: str = "loop") -> None:
         self.runtime = runtime
         on_gpu = runtime.device.type == "cuda"
-        self.strategy = {"loop": _loop, "grouped": _grouped, "streams": _streams if on_gpu else _loop}[strategy]
+        loop = _loop if on_gpu else _loop_in_pieces
+        self.strategy = {"loop": loop, "grouped": _grouped, "streams": _streams if on_gpu else loop}[strategy]
         self.prepared: WeakKeyDictionary[nn.Module, nn.Module] = WeakKeyDictionary()
 
     def features(self, extractors: Sequence[nn.Module]) -> Callable[..., Tensor]:

@@ -11,7 +11,7 @@ import harness
 from harness.config import load_config
 from harness.models.backbones import build_extractor
 from harness.storage.folder import read_results
-from harness.training.frozen import folded
+from harness.training.frozen import _loop_in_pieces, folded
 from harness.training.runtime import choose_precision
 from tests.core.test_world_size import third_task, workbench
 from tests.support import GENTLE, TINY, cil, logged, on_ranks, run_tiny
@@ -52,6 +52,12 @@ def plain_run(tmp_path_factory):
 def test_a_whole_run_agrees_with_its_plain_twin(plain_run, tmp_path):
     assert run_tiny(tmp_path, GENTLE)["accuracy_matrix"] == read_results(plain_run)["accuracy_matrix"]
     assert logged(tmp_path) == [pytest.approx(line, abs=1e-3) for line in logged(plain_run)]
+
+
+def test_a_large_batch_in_pieces_gives_the_same_features():
+    extractor, images = build_extractor(load_config("demo")).eval(), torch.randn(9, 3, 512, 512)
+    with torch.no_grad():
+        torch.testing.assert_close(_loop_in_pieces([extractor])(images), extractor(images))
 
 
 def test_outside_training_an_extractor_sees_an_image_once(tmp_path):
