@@ -51,10 +51,9 @@ class _Normalise(torch.autograd.Function):
             )
         else:
             grad_x, grad_weight, grad_bias = grad.clone(), torch.zeros_like(weight), torch.zeros_like(weight)
-        through_var, through_mean = all_sum(torch.stack([grad_weight, grad_bias])) * (weight * inverse_std / count)
-        slope = through_var * inverse_std
-        shape = (1, -1) + (1,) * (x.dim() - 2)
-        grad_x.addcmul_(x, slope.view(shape), value=-1).add_((slope * mean - through_mean).view(shape))
+        through_var, through_mean = all_sum(torch.stack([grad_weight, grad_bias])) * (weight * inverse_std / -count)
+        if len(x):  # normalised x * through_var + through_mean, by the one kernel that is fast at this broadcast
+            grad_x += F.batch_norm(x, mean, var, through_var, through_mean, False, 0.0, ctx.eps)
         return grad_x, grad_weight, grad_bias, None, None
 
 

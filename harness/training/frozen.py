@@ -55,7 +55,7 @@ def _loop_in_pieces(modules: Sequence[nn.Module]) -> Forward:
 
     def in_pieces(images: Tensor) -> Tensor:
         values = stem.out_channels * images.shape[2] * images.shape[3] // (stem.stride[0] * stem.stride[1])
-        return torch.cat([forward(piece) for piece in images.split(max(4, CACHED_VALUES // values))])
+        return torch.cat([forward(piece) for piece in images.split(max(16, CACHED_VALUES // values))])
 
     return in_pieces
 

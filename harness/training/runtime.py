@@ -57,6 +57,19 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+@functools.cache
+def _claim_cores(device: torch.device, local_rank: int) -> int:
+    """Give this rank its share of the machine's cores, unless the user has set a thread count. Returns that share."""
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    share = max(1, usable_cores() // ranks)
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(1 if device.type == "cuda" else min(share, psutil.cpu_count(logical=False) or share))
+        # Kept apart, a rank's gloo threads never queue behind another rank's arithmetic.
+        if device.type == "cpu" and sys.platform == "linux" and 1 < ranks <= usable_cores() == os.cpu_count():
+            os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[local_rank * share :][:share])
+    return share
+
+
 def choose_precision(asked: str, capability: tuple[int, int] | None) -> str:
     """`capability` is the GPU's, or None on a CPU. GPUs before Ampere only emulate bf16."""
     native_bf16 = capability is not None and capability >= (8, 0)
@@ -127,9 +140,7 @@ def start_runtime(config: Config) -> Runtime:
     device = _device(engine.device, local_rank)
     cuda = device.type == "cuda"
     precision = choose_precision(config.train.precision, torch.cuda.get_device_capability(device) if cuda else None)
-    cores = max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(1 if cuda else min(cores, psutil.cpu_count(logical=False) or cores))
+    cores = _claim_cores(device, local_rank)
     if engine.tuned:
         torch.backends.cudnn.benchmark = True
         _keep_freed_memory()

@@ -55,7 +55,7 @@ def test_a_whole_run_agrees_with_its_plain_twin(plain_run, tmp_path):
 
 
 def test_a_large_batch_in_pieces_gives_the_same_features():
-    extractor, images = build_extractor(load_config("demo")).eval(), torch.randn(9, 3, 512, 512)
+    extractor, images = build_extractor(load_config("demo")).eval(), torch.randn(40, 3, 256, 256)
     with torch.no_grad():
         torch.testing.assert_close(_loop_in_pieces([extractor])(images), extractor(images))
 
