@@ -15,7 +15,7 @@ from harness.errors import RunError
 from harness.plugins import SNAPSHOT_VARIABLE
 from harness.storage.folder import read_metrics, read_results
 from launchers.exits import FAILED, REFUSED, STOPPED
-from launchers.local import free_port, cil_command
+from launchers.local import cil_command, free_port
 from launchers.slurm.jobs import Queue, Starts, log_file, read_starts, slurm_output
 from launchers.slurm.resources import Resources
 
