@@ -72,9 +72,9 @@ def check_frozen_parts(folder, tasks):
 @pytest.mark.parametrize("method", [*shipped_names("methods"), *USERS_OWN], ids=lambda name: name.split(":")[-1])
 def test_contract(method, tmp_path):
     overrides = settings(method) | USERS_OWN.get(method, {})
-    config = load_config("demo", overrides)
 
     def on_one_rank():
+        config = load_config("demo", overrides)
         results = harness.run(config, tmp_path / "whole")
         check_frozen_parts(tmp_path / "whole", results["tasks"])
         check_saved_model(tmp_path / "whole", config, results, tmp_path)
@@ -89,7 +89,7 @@ def test_contract(method, tmp_path):
         assert_same_run(tmp_path / "stopped", tmp_path / "whole")
 
     on_ranks(1, on_one_rank)
-    on_ranks(2, harness.run, config, tmp_path / "two")
+    on_ranks(2, harness.run, "demo", tmp_path / "two", overrides)
     one, two = logged(tmp_path / "whole"), logged(tmp_path / "two")
     assert len(one) > 5
     assert two == [pytest.approx(line, abs=1e-3) for line in one]
