@@ -1,10 +1,5 @@
-"""How fast one core turns image files into two 224-pixel views: our loaders, against the usual ways.
+"""How fast one core turns image files into two 224-pixel views: our loaders, against the usual ways."""
 
-python -m harness.bench.loading SOURCE
-"""
-
-import argparse
-import json
 import math
 import tempfile
 import time
@@ -135,11 +130,3 @@ def _imagefolder(folder: Path) -> Epochs:
     loader = torch.utils.data.DataLoader(dataset, BATCH, shuffle=True)
     while True:
         yield sum(len(labels) for _, labels in loader)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("source")
-    parser.add_argument("--seconds", type=float, default=2.0)
-    arguments = parser.parse_args()
-    print(json.dumps(measure_loading(arguments.source, arguments.seconds), indent=1))
