@@ -16,7 +16,7 @@ from harness.forecast import forecast
 from harness.models.network import Network
 from harness.progress import Meter
 from harness.saved import load_method
-from harness.storage.folder import RunWriter, check_same_data, check_same_experiment, read_results
+from harness.storage.folder import RunWriter, check_same_data, check_same_experiment, read_results, warn_of_edited_code
 from harness.tracking import mirror
 from harness.training.bank import bank_folder, check_room
 from harness.training.control import Control
@@ -66,6 +66,7 @@ def _write_page(out: Path) -> None:
 
 def _finished(config: Config, out: Path) -> dict[str, Any] | None:
     check_same_experiment(out, config)
+    warn_of_edited_code(out)
     results = read_results(out)
     if not results or results["status"] != "complete":
         return None

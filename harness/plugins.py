@@ -1,6 +1,7 @@
 """Find a class or function from `package.module:Name` or `path/to/file.py:Name`."""
 
 import functools
+import hashlib
 import importlib
 import importlib.util
 import os
@@ -45,15 +46,26 @@ def _import_file(file: Path) -> ModuleType:
     return module
 
 
-def load_object(reference: str) -> Any:
-    source, _, name = reference.rpartition(":")
-    file = plugin_file(reference)
+def _import(reference: str) -> ModuleType:
+    source, file = reference.rpartition(":")[0], plugin_file(reference)
     try:
-        module = importlib.import_module(source) if file is None else _import_file(file)
+        return importlib.import_module(source) if file is None else _import_file(file)
     except InputError:
         raise
     except Exception as error:
         raise InputError(f"Cannot import {source}: {type(error).__name__}: {error}") from error
+
+
+@functools.cache  # as the import is: this process goes on with the code that it first read
+def source_hash(reference: str) -> str | None:
+    """Of the one file that a reference is imported from. None for a module without a file."""
+    file = getattr(_import(reference), "__file__", None)
+    return hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16] if file else None
+
+
+def load_object(reference: str) -> Any:
+    source, _, name = reference.rpartition(":")
+    module = _import(reference)
     if not hasattr(module, name):
         raise InputError(f"{source} defines no {name}. Check the name after the colon in {reference}.")
     return getattr(module, name)

@@ -11,6 +11,7 @@ import harness
 from harness import metrics
 from harness.config import Config
 from harness.config.files import CONFIGS
+from harness.plugins import source_hash
 from harness.protocol import Benchmark
 from harness.storage.folder import RESULTS_FORMAT
 from harness.training.runtime import Runtime
@@ -48,6 +49,9 @@ def describe_start(config: Config, benchmark: Benchmark, runtime: Runtime) -> di
         "hardware": runtime.hardware(),
         "versions": versions | {name: metadata.version(name) for name in ("torch", "deepspeed", "numpy")},
         "code_hash": code_hash(),
+        "plugin_hashes": {
+            name: source_hash(name) for name in (config.method.name, config.model.backbone) if ":" in name
+        },
     }
 
 

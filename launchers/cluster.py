@@ -32,7 +32,7 @@ def submit(
     resources, out = load_resources(slurm), out.expanduser().resolve()
 
     from harness.config import load_config, parse_overrides
-    from harness.storage.folder import check_same_experiment
+    from harness.storage.folder import check_same_experiment, warn_of_edited_code
     from launchers.preflight import Preflight, finished_results
     from launchers.slurm.follow import follow
     from launchers.slurm.jobs import Queue, log_file
@@ -47,6 +47,7 @@ def submit(
         print_results(config, harness.run(config, out), out)
         return
     Preflight(dry_run, check_data).check(config, out)
+    warn_of_edited_code(out)
     submission = Submission(out, {out: config}, resources)
     if dry_run:
         print(submission.executor.script(), end="")

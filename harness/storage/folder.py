@@ -1,17 +1,21 @@
 """A run folder: reading one, and owning one for the length of a start."""
 
 import json
+import logging
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from harness.config import Config, differences, stored_config
+from harness.plugins import source_hash
 from harness.storage.atomic import write_atomically, write_json, writing
 from harness.storage.lock import FolderLock
 from sharding.errors import InputError
 
+log = logging.getLogger(__name__)
 RESULTS_FORMAT = 1
 OUR_FILES = ("results.json", "metrics.jsonl", "checkpoints", "report.html")
 
@@ -65,6 +69,19 @@ def check_same_data(folder: Path, fingerprint: str) -> None:
             f"The data differs from what {folder} was started on: its fingerprint is {fingerprint}, and was "
             f"{results['dataset']['fingerprint']}. Point data.path at the same data, or choose another --out."
         )
+
+
+def warn_of_edited_code(folder: Path) -> None:
+    """Only a warning, since the edit may be what mends a run that has failed."""
+    results = read_results(folder) or {}
+    for reference, recorded in results.get("plugin_hashes", {}).items():
+        with suppress(InputError):  # results outlive their code
+            if source_hash(reference) != recorded:
+                kept = "Its results are" if results["status"] == "complete" else "What it has trained so far is"
+                log.warning(
+                    f"{reference.rpartition(':')[0]} has changed since {folder} last started. {kept} from the "
+                    "earlier code. To train afresh, choose another --out."
+                )
 
 
 class RunWriter:

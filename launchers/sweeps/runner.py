@@ -8,7 +8,7 @@ from pathlib import Path
 from harness import signals
 from harness.errors import Interrupted, RunError
 from harness.forecast import Forecast
-from harness.storage.folder import check_same_data, read_results
+from harness.storage.folder import check_same_data, read_results, warn_of_edited_code
 from launchers.preflight import Preflight, finished_results
 from launchers.slurm.follow import wait_for_jobs
 from launchers.slurm.jobs import Queue
@@ -44,6 +44,7 @@ def check_trials(trials: Sequence[Trial], preflight: Preflight) -> dict[Path, Fo
                 forecasts[trial.folder] = preflight.check(trial.config, trial.folder)
             elif fingerprint := preflight.fingerprint(trial.config):
                 check_same_data(trial.folder, fingerprint)
+            warn_of_edited_code(trial.folder)
         except InputError as error:
             raise InputError(f"Trial {trial.label}: {error}") from None
     return forecasts
