@@ -69,7 +69,7 @@ def test_every_shipped_study_resolves():
     sizes = {name: len(load_study(name).runs()) for name in shipped_names("studies")}
     # Counted from the paper's tables: the cells of implemented methods, times three orders in Tables 2, 4 and 5.
     assert [sizes[f"table{number}"] for number in range(1, 14)] == [27, 105, 4, 9, 12, 7, 5, 3, 4, 3, 4, 2, 3]
-    assert (sizes["mini-evidence"], sizes["mini-view-bank"]) == (15, 9)
+    assert (sizes["mini-evidence"], sizes["mini-view-bank"], sizes["pycil-split"]) == (15, 9, 27)
     assert sorted(c.method.name for _, c in load_study("mini-leaderboard").runs()) == shipped_names("methods")
 
 
