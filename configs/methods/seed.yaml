@@ -10,7 +10,7 @@ cifar:
   model: {backbone: resnet32}
 mini:
   model: {backbone: resnet}
-  method: {experts: 2, shrinkage: 0.1}
+  method: {experts: 2}
   train: {epochs: 20, milestones: [], decay: cosine, batch_size: 64}
   stages:
     retune: {epochs: 10, milestones: []}

@@ -16,8 +16,9 @@ def fit_gaussians(features: Tensor, shrinkage: float) -> Tensor:
     features = features.double().transpose(0, 1)
     mean, identity = features.mean(1, keepdim=True), torch.eye(features.shape[2], device=features.device).double()
     covariance = (features - mean).mT @ (features - mean) / max(1, features.shape[1] - 1)
-    spread = covariance.diagonal(dim1=1, dim2=2).mean(1)[:, None, None]
-    covariance = (1 - shrinkage) * covariance + (shrinkage * spread + 1e-8) * identity
+    # The same floor for every class. Most directions have almost no variance, so a floor in proportion to the class's
+    # own spread would decide the log-determinant, and the tightest classes would take the others' images.
+    covariance = (1 - shrinkage) * covariance + shrinkage * identity
     whitening = torch.linalg.solve_triangular(torch.linalg.cholesky(covariance), identity, upper=False)
     return torch.cat([mean, whitening], dim=1).float()
 

@@ -205,7 +205,7 @@ def test_seeds_gaussians_choice_and_vote():
     random = np.random.RandomState(0)
     classes = [random.randn(40, 3) @ random.randn(3, 3) + random.randn(3) for _ in range(3)]
     fitted = torch.stack([fit_gaussians(torch.tensor(rows)[:, None], 0.1)[0] for rows in classes])
-    covariances = [0.9 * np.cov(rows.T) + 0.1 * np.trace(np.cov(rows.T)) / 3 * np.eye(3) for rows in classes]
+    covariances = [0.9 * np.cov(rows.T) + 0.1 * np.eye(3) for rows in classes]
     means, points = [rows.mean(0) for rows in classes], random.randn(4, 3)
     densities = np.stack([multivariate_normal(m, c).logpdf(points) for m, c in zip(means, covariances, strict=True)], 1)
     assert array(log_likelihood(torch.tensor(points).float(), fitted)) == pytest.approx(densities, rel=1e-4)
@@ -223,6 +223,15 @@ def test_seeds_gaussians_choice_and_vote():
     expected = softmax(densities / 3)
     expected[:, 1:] = (expected[:, 1:] + softmax(densities[:, 1:] / 3)) / 2  # the second expert knows two classes
     assert array(network.classify(torch.tensor(points).float().repeat(1, 2)).exp()) == pytest.approx(expected, abs=1e-4)
+
+
+def test_shrinkage_does_not_hand_a_broad_class_to_a_tight_one():
+    # As after training on a few classes, only two of the 64 directions vary.
+    rows = torch.nn.functional.pad(torch.randn(200, 2, generator=torch.Generator().manual_seed(0)), (0, 62))
+    tight, broad = rows / 2, rows + 4 * torch.eye(64)[0]
+    fitted = torch.cat([fit_gaussians(features[:, None], 0.1) for features in (tight, broad)])
+    for label, features in enumerate((tight, broad)):
+        assert (log_likelihood(features, fitted).argmax(1) == label).float().mean() > 0.95
 
 
 def test_seed_retunes_under_its_old_features():
