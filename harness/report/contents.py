@@ -64,12 +64,12 @@ def _evaluations(run: Run) -> Iterator[Section]:
         )
 
 
-def _one_run(group: Group, metrics: Sequence[str]) -> Contents:
+def _one_run(group: Group, asked: Sequence[str]) -> Contents:
     run, done = group.first, len(group.first.results["step_accuracy"])
     text = f"{group.label} on {run.config.preset}: {_described(run)}"
     if not run.complete:
         text += f" Unfinished: these figures cover {done} of its {run.results['tasks']} tasks."
-    tiles = [(tables.title(name), f"{run.metrics[name]:z.2f}") for name in metrics if name in run.metrics]
+    tiles = [(tables.title(name), f"{run.metrics[name]:z.2f}") for name in asked or TILES if name in run.metrics]
     published = tables.beside_published([group])
     sections = [
         Section("", tiles=tiles, tables=[published] if published else []),
@@ -79,7 +79,7 @@ def _one_run(group: Group, metrics: Sequence[str]) -> Contents:
     if run.analysis:
         charts = [*figures.final_task_accuracy([group]), *figures.compared_analyses([group])]
         sections.append(Section("Analyses", charts=[*charts, *figures.analyses_of_run(run)]))
-    more = [replace(tables.summary([group], list(run.metrics)), caption="")] if run.complete else []
+    more = [replace(tables.summary([group], asked or list(run.metrics)), caption="")] if run.complete else []
     sections.append(Section("", tables=[tables.by_task(run), *more, tables.record(run)]))
     return Contents(run.name, text, [*sections, *_evaluations(run)])
 
@@ -140,7 +140,7 @@ def contents(runs: Sequence[Run], title: str, choices: Choices) -> Contents:
     groups = group_runs(runs, [*choices.rows, *choices.columns])
     if len(runs) == 1 and not choices.compares:
         name_rows(groups)
-        return _one_run(groups[0], choices.metrics or TILES)
+        return _one_run(groups[0], choices.metrics)
 
     sections = list(_pivots(groups, choices)) if choices.columns else []
     sections += [*_protocols(groups, choices), *_warnings(runs)]

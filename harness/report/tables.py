@@ -104,7 +104,7 @@ def pivot(groups: Sequence[Group], rows: Sequence[str], columns: Sequence[str], 
             body[-1] += [*(_cell(group, metric) for metric in metrics), len(group.counted)]
     for column, metric in enumerate([*metrics, "Runs"] * len(order), start=1):
         _mark_best(body, column, metric)
-    caption = _caption(groups) + _lacking(groups, metrics)
+    caption = (SPREAD if "protocol.order" in (*rows, *columns) else _caption(groups)) + _lacking(groups, metrics)
     header = [f"{heading}: {name}" for heading in order for name in (*map(title, metrics), "Runs")]
     return Table("table", f"By {', '.join([*rows, *columns])}", ["Experiment", *header], body, caption)
 

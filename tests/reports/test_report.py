@@ -186,3 +186,17 @@ def test_bad_requests_are_refused_and_write_nothing(tmp_path, folder, out, optio
     with pytest.raises(InputError, match=message):
         write_report([tmp_path / folder], tmp_path / out, **options)
     assert not (tmp_path / "r.html").exists() and (tmp_path / "run/results.json").read_bytes() == before
+
+
+def test_one_runs_summary_has_the_metrics_that_were_asked_for(tmp_path):
+    run = invent_run(tmp_path / "run", [90.0, 70.0])
+    assert parts(run, metrics=["last"])["summary"].header == ["Experiment", "Last", "Runs"]
+    assert "BWT" in parts(run)["summary"].header
+
+
+def test_a_table_by_class_order_is_not_warned_of_for_its_class_orders(tmp_path):
+    for method, order in [("der", "der-1"), ("der", "der-2"), ("icarl", "der-1")]:
+        invent_run(tmp_path / f"{method}-{order}", [90.0, 70.0], {"method": method, "protocol.order": order})
+    warning = "do not all cover the same class orders"
+    assert warning not in parts(tmp_path, columns=["protocol.order"])["table"].caption
+    assert warning in parts(tmp_path, columns=["method"])["table"].caption
