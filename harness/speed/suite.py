@@ -64,7 +64,7 @@ def run_suite(
         for name in shipped_names("protocols"):
             if (
                 name.startswith(f"{shape}100")
-                and not name.endswith(("mini", "pretrained"))
+                and not name.endswith(("mini", "small", "pretrained"))
                 and not large_batch_cautions(name)
             ):
                 figures["projections"][name] = project(name, measured, overrides)

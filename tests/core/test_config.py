@@ -92,3 +92,16 @@ def test_dytoxs_schedule_is_the_published_one():
     schedule = load_config("cifar100-b0-10", {"method": "dytox"}).train
     rates = [learning_rate(schedule, step, 2) for step in (0, 10, 505, 1000)]
     assert rates == pytest.approx([1e-6, 2.5e-4, 1.3e-4, 1e-5])
+
+
+@pytest.mark.parametrize("method", ["der", "der-contrastive", "dytox", "icarl"])
+def test_cifar100_small_is_the_published_protocol_on_the_mini_network_and_schedule(method):
+    small, mini, full = (load_config(f"cifar100-{size}", {"method": method}) for size in ("small", "mini", "b0-10"))
+    assert (small.protocol, small.data) == (full.protocol, full.data)
+    assert (small.protocol.classes, small.protocol.increment, small.protocol.memory) == (None, 10, 2000)
+    assert (small.model, small.train, small.stages, small.augment) == (
+        mini.model,
+        mini.train,
+        mini.stages,
+        mini.augment,
+    )

@@ -1,0 +1,8 @@
+about: The paper's method against DER and its two-view control on all 100 classes, at CPU scale
+presets: [cifar100-small]
+orders: [der-1]
+rows:
+  DER: {method: der}
+  DER, two views: {method: der-two-view}
+  DER + CEC + CFC + F.A.: {method: der-contrastive}
+  The same with 8 fixed views: {method: der-contrastive, method.view_bank: 8}
