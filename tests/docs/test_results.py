@@ -1,0 +1,20 @@
+"""The tables of docs/results.md are what its commands print from the runs that benchmarks/results/runs/ keeps."""
+
+import shlex
+
+import pytest
+
+from tests.docs.pages import ROOT, blocks
+from tests.reports.material import markdown_tables, printed
+
+PAGE, KEPT = ROOT / "docs/results.md", ROOT / "benchmarks/results"
+LINES = [line for _, text in blocks(PAGE) for line in text.replace("\\\n", "").splitlines()]
+REPORTS = [shlex.split(line)[1:] for line in LINES if line.startswith("cil report") and "--print" in line]
+
+
+@pytest.mark.parametrize("words", [words for words in REPORTS if (KEPT / words[1]).is_dir()], ids=" ".join)
+def test_the_page_has_the_tables_that_its_commands_print(words, monkeypatch):
+    monkeypatch.chdir(KEPT)
+    tables = markdown_tables(printed(*words))
+    on_page = markdown_tables(PAGE.read_text().replace("\n### ", "\n## "))  # so that no heading groups them
+    assert tables and [table for table in tables if table not in on_page] == []
