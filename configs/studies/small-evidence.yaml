@@ -5,5 +5,5 @@ rows:
   DER: {method: der}
   DER, two views: {method: der-two-view}
   DER + CEC + CFC + F.A.: {method: der-contrastive}
-  The same with 8 fixed views: {method: der-contrastive, method.view_bank: 8}
-  The same with lambda1 1.5: {method: der-contrastive, method.lambda1: 1.5}  # the best of the sweep mini-lambda-grid
+  DER + CEC + CFC + F.A., 8 fixed views: {method: der-contrastive, method.view_bank: 8}
+  DER + CEC + CFC + F.A., lambda1 1.5: {method: der-contrastive, method.lambda1: 1.5}  # the best of the sweep mini-lambda-grid
