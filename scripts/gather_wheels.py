@@ -6,22 +6,19 @@ Run it where there is a network, and copy the checkout with that folder.
 """
 
 import argparse
-import email
 import re
 import shutil
 import subprocess
 import sys
+import tempfile
 import tomllib
 import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-WHEELS = ROOT / "wheels"
 WITH_PYTORCH = {"torch", "torchvision", "numpy", "pillow", "jinja2"}
 LARGE = {"opencv-python-headless", "matplotlib", "pyarrow", "scikit-learn", "scipy"}
-LEFT_OUT = {"wandb", "ruff", "mypy", "import-linter", "types-pyyaml"}
-# Pure Python, but they depend on PyTorch or NumPy, which pip would fetch with them. DeepSpeed has no wheel at all.
-WITHOUT_DEPENDENCIES = {"deepspeed", "webdataset"}
+FOR_TESTS = ("cloudpickle", "pytest", "pytest-xdist")
 PLATFORMS = ("manylinux_2_28_x86_64", "manylinux_2_27_x86_64", "manylinux2014_x86_64")
 
 
@@ -33,11 +30,14 @@ def pip(*arguments: object) -> None:
     subprocess.run([sys.executable, "-m", "pip", "--quiet", *map(str, arguments)], check=True)
 
 
-def needs_of(wheel: Path) -> list[str]:
-    with zipfile.ZipFile(wheel) as archive:
-        [metadata] = [name for name in archive.namelist() if name.endswith(".dist-info/METADATA")]
-        needs = email.message_from_bytes(archive.read(metadata)).get_all("Requires-Dist", [])
-    return [need for need in needs if "extra ==" not in need]
+def write_stand_in(requirement: str, folder: Path) -> Path:
+    """An empty wheel of the oldest version that we allow. pip takes it for the package, whichever other needs it."""
+    name, version = requirement.split(">=")
+    stem = f"{name.replace('-', '_')}-{version}"
+    with zipfile.ZipFile(path := folder / f"{stem}-py3-none-any.whl", "w") as wheel:
+        wheel.writestr(f"{stem}.dist-info/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+        wheel.writestr(f"{stem}.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+    return path
 
 
 def main() -> None:
@@ -46,20 +46,24 @@ def main() -> None:
     parser.add_argument("--large", action="store_true", help=f"also {', '.join(sorted(LARGE))}")
     options = parser.parse_args()
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    skipped = WITH_PYTORCH | LEFT_OUT | (set() if options.large else LARGE)
-    declared = project["dependencies"] + project["optional-dependencies"]["dev"]
-    wanted = [line for line in declared if name_of(line) not in skipped]
+    present = WITH_PYTORCH | (set() if options.large else LARGE)
+    wanted = [line for line in project["dependencies"] if name_of(line) not in present | {"wandb"}]
+    wanted += [line for line in project["optional-dependencies"]["dev"] if name_of(line) in FOR_TESTS]
 
-    shutil.rmtree(WHEELS, ignore_errors=True)
-    alone = [line for line in wanted if name_of(line) in WITHOUT_DEPENDENCIES]
-    pip("wheel", "--no-deps", "--wheel-dir", WHEELS, *alone)
-    needs = wanted + [need for wheel in WHEELS.glob("*.whl") for need in needs_of(wheel)]
-    target = ["--python-version", options.python_version, *(f"--platform={platform}" for platform in PLATFORMS)]
-    rest = [line for line in needs if name_of(line) not in skipped | WITHOUT_DEPENDENCIES]
-    pip("download", "--only-binary=:all:", *target, "--dest", WHEELS, *rest)
-    (WHEELS / "requirements.txt").write_text("".join(f"{line}\n" for line in wanted))
-    files = list(WHEELS.glob("*.whl"))
-    print(f"{len(files)} wheels, {sum(file.stat().st_size for file in files) / 1e6:.1f} MB, in {WHEELS}")
+    with tempfile.TemporaryDirectory() as scratch:
+        local, gathered = Path(scratch), Path(scratch, "wheels")
+        [deepspeed] = [line for line in wanted if name_of(line) == "deepspeed"]
+        pip("wheel", "--no-deps", "--wheel-dir", local, deepspeed)  # it is pure Python, but published only as source
+        stand_ins = [write_stand_in(line, local) for line in project["dependencies"] if name_of(line) in present]
+        target = ["--python-version", options.python_version, *(f"--platform={platform}" for platform in PLATFORMS)]
+        pip("download", "--only-binary=:all:", *target, "--dest", gathered, *local.glob("*.whl"), *wanted)
+        for stand_in in stand_ins:
+            (gathered / stand_in.name).unlink()
+        (gathered / "requirements.txt").write_text("".join(f"{line}\n" for line in wanted))
+        shutil.rmtree(ROOT / "wheels", ignore_errors=True)
+        wheels = Path(shutil.move(gathered, ROOT))
+    files = list(wheels.glob("*.whl"))
+    print(f"{len(files)} wheels, {sum(file.stat().st_size for file in files) / 1e6:.1f} MB, in {wheels}")
 
 
 if __name__ == "__main__":

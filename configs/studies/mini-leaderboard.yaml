@@ -20,6 +20,7 @@ rows:
   memo: {method: memo}
   tagfex: {method: tagfex}
   der: {method: der}
+  der-fast: {method: der-fast}
   der-pycil: {method: der-pycil}
   der-two-view: {method: der-two-view}
   der-contrastive: {method: der-contrastive}

@@ -28,7 +28,7 @@ def _config(folder: Path, overrides: Mapping[str, Any]) -> Config:
             f"An analysis cannot change {', '.join(changed)}: that would be another experiment. "
             "Only keys that say where and how it runs may be given, such as data.path or engine.device."
         )
-    return config
+    return config.changed("train", frozen_precision="same")  # a probe measures the features that the model uses
 
 
 def analyze(folder: Path, overrides: Mapping[str, Any], reference: bool, epochs: int) -> dict[str, Any]:

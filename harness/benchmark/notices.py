@@ -9,6 +9,7 @@ from harness.benchmark.protocol import Benchmark
 from harness.config import Config
 from harness.config.advice import starting_recipe
 from harness.config.large_batch import large_batch_cautions
+from harness.config.recipes import recipe
 from sharding.errors import InputError, some
 from sharding.sources.splits import held_out_names
 
@@ -67,6 +68,8 @@ def doubts(config: Config, benchmark: Benchmark) -> list[str]:
     """What may make the result another one than the user expects."""
     dataset, protocol = benchmark.dataset, config.protocol
     found = [*dataset.notices, *large_batch_cautions(config.preset)]
+    if recipe(config.preset, config.method.name).untrained:
+        found.append(f"The recipe of {config.method.name} for {config.preset} has never been trained at full size.")
     if not dataset.details:  # a stand-in
         return found
     if len(dataset.class_names) - len(benchmark.empty_classes) == 1:

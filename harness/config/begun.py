@@ -8,9 +8,17 @@ from harness.config.schema import Config
 
 def as_started(config: Config, started: Config) -> Config:
     """`config` for going on with what `started` began."""
-    if "min_steps" in config.train.model_fields_set or not started.is_from_first_release:
+    if "min_steps" not in config.train.model_fields_set and started.is_from_first_release:
+        config = _unscaled(config).changed("train", min_steps=None)
+    return with_frozen_path_of(config, started)
+
+
+def with_frozen_path_of(config: Config, started: Config) -> Config:
+    """A run that was stored without these keys had neither int8 nor fixed views, so that is what "auto" chooses."""
+    if started.train.frozen_precision is not None:
         return config
-    return _unscaled(config).changed("train", min_steps=None)
+    left_open = [key for key in ("frozen_precision", "classifier_views") if getattr(config.train, key) == "auto"]
+    return config.changed("train", **{key: None for key in left_open if getattr(started.train, key) is None})
 
 
 def _unscaled(config: Config) -> Config:

@@ -9,7 +9,7 @@ SHARE = 0.1
 
 def fine_tuning(recipe: Config) -> Settings:
     """AdamW, since the rate that SGD needs differs a hundredfold between backbones, and a higher one ruins them."""
-    if recipe.train.optimizer == "adamw":
+    if recipe.train.elementwise_optimizer in ("adam", "adamw"):
         return {}
     schedules = {"train": recipe.train} | {f"stages.{name}": stage for name, stage in recipe.stages.items()}
     return {"train.optimizer": "adamw"} | {

@@ -12,7 +12,7 @@ LEAST_WARMUP = 5  # epochs
 def at_batch_size(layers: Iterable[Settings], batch_size: int) -> Settings:
     """The layer that follows the recipe's `layers`. Its other stages stay as they are.
 
-    The rate grows with the batch for SGD, and with its square root for AdamW. The warm-up is twice as long.
+    The rate grows with the batch for SGD, and with its square root for Adam and Muon. The warm-up is twice as long.
     """
     settings = {key: value for layer in layers for key, value in layer.items()}
 

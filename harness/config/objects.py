@@ -20,7 +20,8 @@ def reference_to(thing: Any) -> str:
     name, module = getattr(thing, "__qualname__", None), sys.modules.get(getattr(thing, "__module__", ""))
     if name is None or module is None or not callable(thing):
         raise InputError(
-            f"A {type(thing).__name__} is no method or backbone. Pass its class, or a function that makes it."
+            f"A {type(thing).__name__} is no method, backbone or optimiser. Pass its class, or a function that "
+            "makes it."
         )
     file = Path(getattr(module, "__file__", None) or "")
     dotted = module.__spec__.name if module.__spec__ else module.__name__

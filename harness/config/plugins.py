@@ -30,7 +30,7 @@ def plugin_file(reference: str) -> Path | None:
 
 
 def plugin_files(config: Config) -> list[Path]:
-    return [file for reference in (config.method.name, config.model.backbone) if (file := plugin_file(reference))]
+    return [file for reference in config.own_code if (file := plugin_file(reference))]
 
 
 def absolute(reference: str) -> str:

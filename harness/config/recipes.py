@@ -19,8 +19,10 @@ class Recipe:
     layers: list[dict[str, Any]]
     defaults: dict[str, Any]  # of a user's class; they are among the layers
     assumed: bool  # its schedule for this protocol was never published
+    untrained: bool  # it is our own, and has never been run at this protocol's size
     is_for_pretrained: bool  # otherwise its rates are for random weights
     fixed_lengths: bool  # made for this preset's data, so at full length its short stages need no floor
+    is_published: bool  # and not scaled down for a CPU
 
 
 def _lineage(kind: str, name: str) -> list[dict[str, Any]]:
@@ -63,7 +65,8 @@ def recipe(preset: str, method: str) -> Recipe:
     if batch_size := _inherited(protocols, "global_batch"):
         layers.append(at_batch_size(layers, int(batch_size)))
     assumed = any(tag in _inherited(methods, "assumed", []) for tag in tags)
+    untrained = any(tag in _inherited(methods, "untrained", []) for tag in tags)
     is_for_pretrained = "fallback" in methods[0]
-    return Recipe(
-        found.Settings, layers, defaults, assumed, is_for_pretrained, _inherited(protocols, "fixed_lengths", False)
-    )
+    fixed_lengths = _inherited(protocols, "fixed_lengths", False)
+    is_published = fixed_lengths and "mini" not in tags
+    return Recipe(found.Settings, layers, defaults, assumed, untrained, is_for_pretrained, fixed_lengths, is_published)

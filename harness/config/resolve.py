@@ -34,7 +34,9 @@ FREE_KEYS = (
     *("data.path", "data.download", "data.workers", "data.cache_dir", "data.cache_gb", "data.feature_cache_gb"),
     *("train.log_every", "engine.", "checkpoint.", "wandb.", "format", "preset"),
 )
-CODE_KEYS = ("method.name", "model.backbone")
+CODE_KEYS = ("method.name", "model.backbone", ".optimizer")  # how the keys end that may name a user's code
+# In these keys, None marks a run that was stored before the key existed. See `begun.py`.
+NEWER_KEYS = ("train.min_steps", "train.frozen_precision", "train.classifier_views")
 
 
 def load_config(
@@ -77,11 +79,15 @@ def load_config(
             settings |= short_stages.yielding_to(layer, settings)
         _apply(settings, layer)
     schedules = _schedules(settings)
-    if unknown := [name for name in schedules.train.short_stages if name not in stages - {"first"}]:
+    if unknown := [name for name in schedules.train.short_stages if name not in stages - {"first"} | {"train"}]:
         raise InputError(f"train.short_stages names {unknown[0]!r}, which is not among this recipe's `stages`.")
     at_full_size = schedules.train.epochs >= full_length and settings.get("data.train_per_class") is None
     if found.fixed_lengths and at_full_size:
         settings.setdefault("train.min_steps", 0)
+    if "format" not in written:
+        settings.setdefault("train.frozen_precision", "auto")
+        if not (found.is_published and at_full_size):
+            settings.setdefault("train.classifier_views", "auto")
     return _validate(_located(settings | {key: chosen[key] for key in ("preset", "method.name")}))
 
 
@@ -135,7 +141,7 @@ def _text(value: Any) -> Any:
 
 def _layer(settings: Mapping[str, Any]) -> Settings:
     given = dotted(settings)
-    given |= {key: reference_to(given[key]) for key in CODE_KEYS if callable(given.get(key))}
+    given |= {key: reference_to(value) for key, value in given.items() if key.endswith(CODE_KEYS) and callable(value)}
     flat = {key: _text(value) for key, value in given.items()}
     if isinstance(flat.get("model.backbone"), str):
         flat["model.backbone"] = hub.full_name(flat["model.backbone"])
@@ -162,7 +168,17 @@ def _schedules(settings: Settings) -> Config:
     return _validate({key: value for key, value in settings.items() if key.startswith(("train.", "stages."))})
 
 
+def _beside_muon(settings: Settings, layer: Settings) -> Settings:
+    """Where `layer` brings in Muon, the optimiser that it replaces keeps the other parameters, at its own rates."""
+    kept = {}
+    for key in (key for key, value in layer.items() if key.endswith(".optimizer") and value == "muon"):
+        if (replaced := settings.get(key, settings.get("train.optimizer"))) in ("adam", "adamw"):
+            kept[key.removesuffix("optimizer") + "muon_rest"] = replaced
+    return kept
+
+
 def _apply(settings: Settings, layer: Settings) -> None:
+    settings |= _beside_muon(settings, layer)
     for key, value in layer.items():
         if value is not None:
             settings |= dict.fromkeys(RIVALS.get(key, ()))
@@ -178,8 +194,7 @@ def _own_settings(config: Config) -> Settings:
     usual["model.backbone"] = load_config(config.preset, method).model.backbone
     own = {key: value for key, value in flatten(config.as_dict()).items() if usual.get(key) != value}
     own = {key: value for key, value in own.items() if not key.startswith("train.short_")}  # the old recipe's
-    if config.train.min_steps is None:
-        del own["train.min_steps"]
+    own = {key: value for key, value in own.items() if value is not None or key not in NEWER_KEYS}
     return _layer(own if load_config(config.preset, method).train.epochs == config.train.epochs else own | epochs)
 
 
@@ -207,9 +222,9 @@ def _scaled_schedules(settings: Settings, epochs: Any) -> Settings:
 def _located(settings: Settings) -> Settings:
     """Paths made absolute, so that the resolved config runs from any directory."""
     located = dict(settings)
-    for key in CODE_KEYS:
-        if isinstance(settings.get(key), str):
-            located[key] = plugins.absolute(settings[key])
+    for key, value in settings.items():
+        if key.endswith(CODE_KEYS) and isinstance(value, str):
+            located[key] = plugins.absolute(value)
     path = settings.get("data.path")
     if isinstance(path, str) and path != "demo":
         located["data.path"] = "::".join(

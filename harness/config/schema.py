@@ -23,6 +23,7 @@ FORMAT = 1
 # Marks a key that stored runs may lack. Its default does what they did, and is no part of an experiment's identity.
 ADDED = "added"
 LARGEST_NUMBER = 1e30
+OPTIMIZERS = ("sgd", "adam", "adamw", "muon")
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Epochs = Annotated[int, Field(ge=1, le=100_000)]
@@ -144,17 +145,39 @@ class Schedule(Section):
     epochs: Epochs = 170
     batch_size: BatchSize = 128
     drop_last: bool = False
-    optimizer: Literal["sgd", "adamw"] = "sgd"
+    optimizer: str = "sgd"
     lr: PositiveFloat = 0.1
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    nesterov: Annotated[bool, ADDED] = False
     weight_decay: NonNegativeFloat = 5e-4
+    muon_rest: Annotated[Literal["sgd", "adam", "adamw"], ADDED] = "sgd"  # for the parameters that are not Muon's
+    muon_factor: Annotated[PositiveFloat, ADDED] = 1
+    muon_momentum: Annotated[float, Field(ge=0, lt=1), ADDED] = 0.8
+    muon_weight_decay: Annotated[NonNegativeFloat, ADDED] = 0.05
+    label_smoothing: Annotated[float, Field(ge=0, lt=1), ADDED] = 0
     clip: NonNegativeFloat = 0
     warmup: NonNegativeFloat = 0
     warmup_from: NonNegativeFloat | None = None
-    decay: Literal["milestones", "cosine", "cosine-by-epoch", "quarter-cosine"] = "milestones"
+    decay: Literal["milestones", "linear", "cosine", "cosine-by-epoch", "quarter-cosine"] = "milestones"
     milestones: list[NonNegativeFloat] = []
     milestone_factor: Annotated[float, Field(gt=0, le=1), ADDED] = 0.1
     final_lr: NonNegativeFloat = 0
+
+    @field_validator("optimizer")
+    @classmethod
+    def _known(cls, name: str) -> str:
+        if name not in OPTIMIZERS and ":" not in name:
+            raise ValueError(f"it should be {', '.join(OPTIMIZERS)}, or your own as file.py:name")
+        return name
+
+    @property
+    def has_own_optimizer(self) -> bool:
+        return ":" in self.optimizer
+
+    @property
+    def elementwise_optimizer(self) -> str:
+        """The one whose rate is `lr`. Muon's own is derived from it."""
+        return self.muon_rest if self.optimizer == "muon" else self.optimizer
 
 
 class Train(Schedule):
@@ -163,6 +186,9 @@ class Train(Schedule):
     min_steps: Annotated[int, Field(ge=0, le=100_000)] | None = 200  # None in a run that was stored without this key
     short_stages: list[str] = []  # those that `min_steps` applies to; each recipe names its own
     short_lr: NonNegativeFloat = 0  # up to which a lengthened stage's rate rises, for recipes whose own is tiny
+    # `load_config` sets these two to "auto". They are None in a run that was stored without them.
+    frozen_precision: Annotated[Literal["auto", "int8", "same"] | None, ADDED] = None
+    classifier_views: Annotated[Literal["auto"] | Annotated[int, Field(ge=0, le=1024)] | None, ADDED] = None
 
 
 class Engine(Section):
@@ -228,6 +254,12 @@ class Config(Section):
     def is_from_first_release(self) -> bool:
         """Whether these are the settings of a run or sweep that the first release stored."""
         return self.train.min_steps is None
+
+    @property
+    def own_code(self) -> list[str]:
+        """The references to a user's own method, backbone and optimisers."""
+        optimizers = [schedule.optimizer for schedule in (self.train, *self.stages.values())]
+        return [name for name in dict.fromkeys([self.method.name, self.model.backbone, *optimizers]) if ":" in name]
 
     def schedule(self, stage: str = "train") -> Schedule:
         """The `train` schedule, changed by what `stages.<stage>` sets."""

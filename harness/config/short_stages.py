@@ -39,7 +39,8 @@ def lengthened(config: Config, stage: str, schedule: Schedule, images: int) -> S
 def yielding_to(layer: Settings, settings: Settings) -> Settings:
     """A length or a rate that the user's `layer` sets for a short stage wins over what the floor would make of it."""
     short = settings.get("train.short_stages") or []
-    yielded: Settings = {"train.short_stages": [name for name in short if f"stages.{name}.epochs" not in layer]}
+    lengths = {name: "train.epochs" if name == "train" else f"stages.{name}.epochs" for name in short}
+    yielded: Settings = {"train.short_stages": [name for name in short if lengths[name] not in layer]}
     if any(f"stages.{name}.lr" in layer for name in short):
         yielded["train.short_lr"] = 0
     return yielded

@@ -14,8 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from harness.config import Config
 from harness.methods import Method, Stage
 from harness.models.network import Extractor, frozen_parts, parameter_count
-from harness.training.engine import MOMENTS
-from harness.training.modes import recomputed, recomputed_blocks, trained_modules, trained_parameters
+from harness.training.modes import recomputed, recomputed_blocks, to_optimise, trained_modules
 from sharding.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -119,8 +118,12 @@ class Costs:
         self.trained_flops += views * stage.passes * sum(own.flops for own in trained)
         self.frozen_flops += (stage.view_bank * len(plan.ids) or views) * sum(own.flops for own in frozen)
 
-        weights = sum(parameter.nbytes for parameter in trained_parameters(method, stage).values())
-        moments = weights * len(MOMENTS[stage.schedule.optimizer])
+        optimised = to_optimise(method, stage)
+        weights = sum(own.nbytes for own in optimised.parameters.values())
+        # A user's optimiser is taken to have two moments, as Adam has.
+        moments = sum(
+            own.nbytes * (len(optimised.moments(own, stage.schedule)) or 2) for own in optimised.parameters.values()
+        )
         self._partial_bytes = max(self._partial_bytes, self._changing_bytes(method) + moments)
         fast_copies = self._value_bytes * sum(map(parameter_count, fixed))
         # A layer holds its input, its output and a shortcut at once. That is the peak where little is kept.

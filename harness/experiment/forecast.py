@@ -19,7 +19,9 @@ from harness.models.network import Extractor, parameters_in_use
 from harness.reuse.choice import classes_of
 from harness.reuse.prefix import HERDING, Classes, Step
 from harness.training.bank import BYTES_PER_VALUE
-from harness.training.modes import trained_modules, trained_parameters
+from harness.training.int8 import stage_takes_int8
+from harness.training.modes import to_optimise, trained_modules
+from harness.training.optimizers import check_optimizer
 from harness.training.trainer import stage_plan
 from sharding.errors import InputError
 
@@ -39,6 +41,8 @@ class StageForecast:
     frozen: int  # extractors, and teachers, that only run forward
     bank_views: int
     bank_bytes: int
+    takes_int8: bool  # for its frozen extractors, on a device that has it
+    classifier_views: int  # of its bank, if it trains only a classifier
 
     @property
     def work(self) -> float:
@@ -82,7 +86,7 @@ def require_images(method: Method, phase: Phase) -> None:
 
 
 def _stage_forecast(method: Method, index: int, stage: Stage) -> StageForecast:
-    trained_parameters(method, stage)
+    check_optimizer(to_optimise(method, stage), stage.schedule, method.config.engine.zero_stage)
     plan = stage_plan(stage, 0)
     teachers = 0 if stage.teacher is None else sum(isinstance(part, Extractor) for part in stage.teacher.modules())
     bank_views = stage.view_bank * len(stage.samples) if stage.frozen else 0
@@ -98,6 +102,8 @@ def _stage_forecast(method: Method, index: int, stage: Stage) -> StageForecast:
         frozen=len(stage.frozen) + teachers,
         bank_views=bank_views,
         bank_bytes=bank_views * sum(getattr(part, "dim", 0) for part in stage.frozen) * BYTES_PER_VALUE,
+        takes_int8=stage_takes_int8(method.config, stage.frozen),
+        classifier_views=0 if stage.reads_images else stage.view_bank,
     )
 
 

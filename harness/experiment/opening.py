@@ -73,7 +73,7 @@ def start_from(source: Path, config: Config, benchmark: Benchmark, runtime: Runt
         return False
     benchmark = choice.grown.benchmark if choice.grown else benchmark
     images = encoded(images_of(benchmark))
-    start: dict[str, Any] = describe_start(config, benchmark, runtime, forecast(config, benchmark).steps)
+    start: dict[str, Any] = describe_start(config, benchmark, runtime, forecast(config, benchmark))
     start |= {"images": digest(images), "reused_from": str(choice.old.folder.absolute())}
     start["kept_tasks"] = choice.grown.kept_tasks if choice.grown else 0
     start["dropped_fast_paths"] = choice.old.results.get("dropped_fast_paths", {})

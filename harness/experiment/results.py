@@ -11,7 +11,9 @@ from harness.benchmark.protocol import Benchmark
 from harness.config import Config
 from harness.config.files import CONFIGS
 from harness.config.plugins import source_hash
+from harness.experiment.forecast import Forecast
 from harness.storage.backbone import backbone_summary
+from harness.training.int8 import device_takes_int8
 from harness.training.runtime import Runtime
 from harness.version import __version__
 
@@ -29,12 +31,13 @@ def code_hash() -> str:
 
 
 def plugin_hashes(config: Config) -> dict[str, str | None]:
-    return {name: source_hash(name) for name in (config.method.name, config.model.backbone) if ":" in name}
+    return {name: source_hash(name) for name in config.own_code}
 
 
-def describe_start(config: Config, benchmark: Benchmark, runtime: Runtime, steps: int) -> dict[str, Any]:
+def describe_start(config: Config, benchmark: Benchmark, runtime: Runtime, expected: Forecast) -> dict[str, Any]:
     """What the experiment is, and what its latest start ran on."""
     versions = {"cil-harness": __version__, "python": platform.python_version()}
+    in_int8 = any(stage.takes_int8 for stage in expected.stages) and device_takes_int8(config, runtime.device)
     return {
         "preset": config.preset,
         "method": config.method.name,
@@ -48,17 +51,19 @@ def describe_start(config: Config, benchmark: Benchmark, runtime: Runtime, steps
         "class_order": benchmark.class_order,
         "class_names": benchmark.class_names,
         "view_bank": getattr(config.method, "view_bank", 0) or 0,
+        "classifier_views": max((stage.classifier_views for stage in expected.stages), default=0),
         "batch_norm": config.model.batch_norm,
         "dataset": {"fingerprint": benchmark.dataset.fingerprint, **benchmark.dataset.details},
         "world_size": runtime.world_size,
         "zero_stage": config.engine.zero_stage,
         "precision": runtime.precision,
+        "frozen_precision": "int8" if in_int8 else "same",
         "hardware": runtime.hardware(),
         "versions": versions | {name: metadata.version(name) for name in ("torch", "deepspeed", "numpy")},
         "code_hash": code_hash(),
         "plugin_hashes": plugin_hashes(config),
         "backbone": backbone_summary(config),
-        "steps": steps,
+        "steps": expected.steps,
         "restarts": 0,
         "dropped_fast_paths": {},
     }

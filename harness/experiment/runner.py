@@ -26,7 +26,7 @@ from harness.experiment.state import RunState
 from harness.methods import Batch, Features, Herd, Score, Stage, Statistics
 from harness.methods.phases import Phase
 from harness.models.network import parameters_in_use
-from harness.reuse.earlier import check_source
+from harness.reuse.earlier import building_on, check_source
 from harness.storage.backbone import backbone_summary, store_backbone
 from harness.storage.checkpoints import Checkpoints
 from harness.storage.folder import (
@@ -44,6 +44,7 @@ from harness.tracking.supervisor import mirror
 from harness.training.bank import bank_folder, check_room
 from harness.training.control import Control
 from harness.training.executor import Executor
+from harness.training.int8 import device_takes_int8
 from harness.training.runtime import Runtime, start_runtime
 from sharding.collectives import gather_objects
 from sharding.randomness import make_key
@@ -74,12 +75,16 @@ def run_experiment(config: Config, out: Path, source: Path | None = None, overwr
         if finished := on_first_rank(lambda: opening.finished(config, out), "reading the data"):
             return finished
         begun = on_first_rank(lambda: recorded_results(out), "reading the folder")
+    with control.together():
+        device_takes_int8(config, runtime.device)
     # The other ranks then find the weights in the cache.
     on_first_rank(lambda: backbone_summary(config), "fetching the backbone")
     if source and not overwrite and on_first_rank(lambda: opening.has_begun(out), "reading the folder"):
         source = None
     if source:
         on_first_rank(lambda: check_source(source, out), "reading the earlier run")
+        with control.together():
+            config = building_on(source, config)
     benchmark = read_benchmark(begun)
     if overwrite:
         on_first_rank(lambda: opening.overwrite(config, benchmark, out), "removing the run")
@@ -112,7 +117,7 @@ class Experiment:
             if self.writer:
                 check_same_experiment(out, config)  # again, now that no other start can come between
                 check_same_data(out, benchmark.dataset.fingerprint)
-        self.start = describe_start(config, benchmark, runtime, expected.steps)
+        self.start = describe_start(config, benchmark, runtime, expected)
         self.checkpoints, self.stack = Checkpoints(out / "checkpoints", self.start), stack
         meter = Meter(expected, len(benchmark.tasks), visible=runtime.rank == 0, shows_steps=self.shows_steps)
         self.meter = stack.enter_context(closing(meter))
@@ -223,7 +228,7 @@ class Experiment:
     def _herd(self, phase: Herd, key: int) -> None:
         method, data, inference = self.state.method, self.state.data, self.executor.inference
         quota = exemplars_per_class(self.config.protocol, method.task.seen_classes)
-        new = inference.exemplars(method, data.new, quota, key, phase.augmented)
+        new = inference.exemplars(method, data.new, quota, key, phase)
         memory = np.concatenate([first_of_each_class(data.memory, data.labels, quota), new])
         measured = memory if phase.refresh else new
         data.remember(memory, measured, inference.exemplar_values(method, measured, key))

@@ -16,7 +16,7 @@ from harness.methods.lifecycle import expand, new_method, phases
 from harness.methods.phases import Phase
 from harness.models.network import marks, set_marks
 from harness.storage.checkpoints import Checkpoint, section
-from harness.training.engine import OptimizerState
+from harness.training.optimizers import OptimizerState
 from harness.training.trainer import StageTrainer
 
 

@@ -5,7 +5,6 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 from torch import Tensor
-from torch.nn import functional as F
 
 from harness.config import Config
 from harness.methods import Batch, MethodSettings
@@ -33,4 +32,4 @@ def newest_features(model: FixedNetwork, batch: Batch) -> Tensor:
 
 
 def new_class_loss(batch: Batch, logits: Tensor) -> Tensor:
-    return F.cross_entropy(logits, batch.labels[: len(logits)] - batch.old_classes, reduction="none")
+    return batch.cross_entropy(logits, batch.labels[: len(logits)] - batch.old_classes)

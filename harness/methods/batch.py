@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from sharding import collectives
 from sharding.device import to_device
@@ -37,7 +38,7 @@ class Batch:
     Every rank knows all ranks' labels from the plan, so nothing here waits for the device or for a row count.
     """
 
-    images: Tensor  # [rows, 3, S, S], normalised
+    images: Tensor  # [rows, 3, S, S], normalised. S is 0 where a `classifier_only` stage looks its features up
     views: int
     old_classes: int
     rank_labels: list[NDArray[np.int64]]  # the labels of each rank's rows
@@ -50,6 +51,8 @@ class Batch:
     ids: Ids = field(default_factory=lambda: np.empty(0, np.int64))  # [rows], each row's sample id
     stored_with: Callable[[str, Ids], Tensor] = _nothing_stored  # behind `stored`
     images_on_hand: Callable[[Ids], Tensor] = _nothing_on_hand  # behind `embed`
+    label_smoothing: float = 0  # the stage's
+    has_smoothed: bool = False  # whether a loss has taken that into account
 
     @cached_property
     def counts(self) -> list[int]:
@@ -77,6 +80,17 @@ class Batch:
     def memory_counts(self) -> list[int]:
         self._refuse_when_recording()
         return [int((labels < self.old_classes).sum()) for labels in self.rank_labels]
+
+    def cross_entropy(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """One term for each row of `logits`, with the stage's label smoothing."""
+        self.has_smoothed = True
+        return F.cross_entropy(logits, targets, reduction="none", label_smoothing=self.label_smoothing)
+
+    def smoothed(self, targets: Tensor) -> Tensor:
+        """The same smoothing for another loss, whose `targets` [rows, classes] are probabilities."""
+        self.has_smoothed = True
+        share = self.label_smoothing
+        return targets * (1 - share) + share / targets.shape[1] if share else targets
 
     def first_views(self, views: int) -> slice:
         """The rows of the first so many views."""

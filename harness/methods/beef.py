@@ -52,7 +52,15 @@ class BEEF(Replay):
         freeze(model.newest)
         if task.index:
             schedule, frozen = self.config.schedule("fuse"), model.frozen_extractors()
-            yield Stage("fuse", data.balanced(), [self.fusion], self.fusion_losses, schedule, frozen=frozen)
+            yield Stage(
+                "fuse",
+                data.balanced(),
+                [self.fusion],
+                self.fusion_losses,
+                schedule,
+                frozen=frozen,
+                classifier_only=True,
+            )
         with torch.no_grad():
             weight, bias = self.contribution()
             model.classifier.get_parameter("weight")[:, -model.dim :] += weight
@@ -69,7 +77,7 @@ class BEEF(Replay):
         logits = self.model.classifier(batch.frozen) + F.linear(
             batch.frozen[:, -self.model.dim :], *self.contribution()
         )
-        return {"ce": F.cross_entropy(logits, batch.labels, reduction="none")}
+        return {"ce": batch.cross_entropy(logits, batch.labels)}
 
     def losses(self, batch: Batch) -> Losses:
         all_targets, old_tasks = self.output_of[batch.all_labels], self.task.index
@@ -79,7 +87,7 @@ class BEEF(Replay):
         )
         sampled = self.head(self.model.newest(self.sample(batch))).index_fill(1, all_targets, 0.0)
         return {
-            "ce": F.cross_entropy(aligned, batch.own(all_targets), reduction="none"),
+            "ce": batch.cross_entropy(aligned, batch.own(all_targets)),
             "energy": F.cross_entropy(sampled, batch.labels + self.own_outputs, reduction="none"),
         }
 

@@ -3,7 +3,6 @@
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from harness.benchmark.memory import first_of_each_class
 from harness.methods import Batch, Losses, Phases, Stage, Task, TaskData
@@ -56,4 +55,4 @@ class BiC(Distilled):
             )
 
     def correction_losses(self, batch: Batch) -> Losses:
-        return {"ce": F.cross_entropy(self.head.correct(batch.teacher(batch.images)), batch.labels, reduction="none")}
+        return {"ce": batch.cross_entropy(self.head.correct(batch.teacher(batch.images)), batch.labels)}

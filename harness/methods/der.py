@@ -5,7 +5,6 @@ from typing import Annotated, Any, Self
 import torch
 from pydantic import Field, PositiveFloat, model_validator
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from harness.config import Config
 from harness.methods import Batch, Losses, Phases, Stage, Task, TaskData
@@ -89,6 +88,7 @@ class DER(Expansion):
                 frozen=model.frozen_extractors(),
                 no_decay=[] if settings.alpha_decay else alpha,
                 capturable=self.capturable,
+                classifier_only=type(self).balance_losses is DER.balance_losses,
             )
 
     def train_losses(self, batch: Batch) -> Losses:
@@ -96,13 +96,13 @@ class DER(Expansion):
         new = self.model.newest(batch.images)
         features: Tensor = new if batch.frozen is None else torch.cat([batch.frozen, new], dim=1)
         rows = batch.first_views(self.settings.ce_views)
-        ce = F.cross_entropy(self.model.classifier(features[rows]), batch.labels[rows], reduction="none")
+        ce = batch.cross_entropy(self.model.classifier(features[rows]), batch.labels[rows])
         return {"ce": batch.mean(ce, self.settings.ce_views), **self.feature_losses(batch, new, batch.frozen)}
 
     def balance_losses(self, batch: Batch) -> Losses:
         assert batch.frozen is not None
         logits = self.model.classify(batch.frozen) / self.settings.delta
-        return {"ce": F.cross_entropy(logits, batch.labels, reduction="none")}
+        return {"ce": batch.cross_entropy(logits, batch.labels)}
 
     def measurements(self) -> dict[str, Any]:
         return {} if self.model.alpha is None else {"alpha": self.model.alpha.tolist()}

@@ -42,7 +42,7 @@ class Distilled(Replay):
 
     def losses(self, batch: Batch) -> Losses:
         logits = self.model.classifier(self.model.newest(batch.images))
-        losses = {"ce": F.cross_entropy(logits, batch.labels, reduction="none")}
+        losses = {"ce": batch.cross_entropy(logits, batch.labels)}
         return losses | ({"kd": distillation(logits, batch.teacher(batch.images))} if self.task.index else {})
 
 

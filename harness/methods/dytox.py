@@ -118,7 +118,7 @@ class DyTox(Expansion):
         images, draws, rows = self.images(batch), batch.uniform("depth", model.draws_needed), batch.first_views(views)
         features = model.embed(model.encoder(images, draws), draws)
         logits = model.classify(features[rows])
-        losses = {"bce": batch.mean(binary_cross_entropy(logits, self.targets(batch)[rows]), views)}
+        losses = {"bce": batch.mean(binary_cross_entropy(logits, batch.smoothed(self.targets(batch))[rows]), views)}
         if self.task.index:
             losses["kl"] = batch.mean(class_mean_kl(logits, batch.teacher(images[rows])), views)
         old, new = features[:, : -model.dim], features[:, -model.dim :]
@@ -127,7 +127,7 @@ class DyTox(Expansion):
     def finetune_losses(self, batch: Batch) -> Losses:
         model = self.model
         features = model.embed(model.encoder(self.images(batch)), batch.uniform("depth", 2))
-        return {"bce": binary_cross_entropy(model.classify(features), self.targets(batch))}
+        return {"bce": binary_cross_entropy(model.classify(features), batch.smoothed(self.targets(batch)))}
 
     def measurements(self) -> dict[str, Any]:
         distances = torch.pdist(torch.stack(list(self.model.tokens)).detach().float()).tolist()

@@ -5,7 +5,6 @@ import math
 import torch
 from pydantic import NonNegativeFloat, PositiveFloat, conint
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from harness.losses import Contrast
 from harness.methods import Batch, Losses, Method, MethodSettings, Task
@@ -60,7 +59,7 @@ class Expansion(Method):
 
     def auxiliary_loss(self, batch: Batch, logits: Tensor) -> Tensor:
         targets = auxiliary_targets(batch.labels[: len(logits)], batch.old_classes)
-        return F.cross_entropy(logits, targets, reduction="none")
+        return batch.cross_entropy(logits, targets)
 
     def feature_losses(self, batch: Batch, new: Tensor, old: Tensor | None) -> Losses:
         """Losses on the new module's features [rows, d] and the old ones' [rows, k * d]. Override this to add one."""

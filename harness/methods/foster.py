@@ -6,7 +6,6 @@ from typing import Annotated
 import torch
 from numpy.typing import NDArray
 from pydantic import Field
-from torch.nn import functional as F
 
 from harness.methods import Batch, Losses, MethodSettings, Phases, Stage, Task, TaskData
 from harness.methods.compression import Compressing, class_weights
@@ -54,7 +53,7 @@ class FOSTER(Compressing, Replay):
         new = self.model.newest(batch.images)
         logits = self.model.classifier(torch.cat([batch.frozen, new], dim=1))
         return {
-            "ce": F.cross_entropy(logits / batch.tensor(weights), batch.labels, reduction="none"),
-            "new_ce": F.cross_entropy(self.new_classifier(new), batch.labels, reduction="none"),
+            "ce": batch.cross_entropy(logits / batch.tensor(weights), batch.labels),
+            "new_ce": batch.cross_entropy(self.new_classifier(new), batch.labels),
             "kd": distillation(logits, self.old_classifier(batch.frozen)),
         }

@@ -21,6 +21,8 @@ from harness.models.network import frozen_parts, note_learning, unfrozen
 from sharding.errors import InputError
 from sharding.randomness import make_key
 
+CLASSIFIER_VIEWS = 4
+
 
 def new_method(config: Config, tasks: Iterable[Task] = ()) -> Method:
     """The configured method, untrained, with the modules of `tasks`."""
@@ -77,7 +79,7 @@ def _prepared(method: Method, data: TaskData, stage: Stage) -> Stage:
             )
     if data.stored or data.next_stored:
         stage = supplied(stage, stored_with=data.values)
-    return _with_floor(method.config, stage)
+    return _with_fixed_views(method.config, _with_floor(method.config, stage))
 
 
 def supplied(stage: Stage, **fields: object) -> Stage:
@@ -96,3 +98,13 @@ def _with_floor(config: Config, stage: Stage) -> Stage:
         return stage
     events = {epoch * schedule.epochs / stage.schedule.epochs: event for epoch, event in stage.events.items()}
     return replace(stage, schedule=schedule, events=events)
+
+
+def _with_fixed_views(config: Config, stage: Stage) -> Stage:
+    """A stage that trains only a classifier would run every extractor again in each step. A bank runs them once."""
+    asked = config.train.classifier_views
+    views = CLASSIFIER_VIEWS if asked == "auto" else asked or 0
+    saves_work = stage.views <= views < stage.views * stage.schedule.epochs
+    if stage.classifier_only and stage.frozen and not stage.view_bank and saves_work:
+        return replace(stage, view_bank=views)
+    return stage

@@ -2,7 +2,6 @@
 
 from pydantic import NonNegativeFloat
 from torch import nn
-from torch.nn import functional as F
 
 from harness.config import Config
 from harness.methods import Batch, Losses, Phases, Stage, Task, TaskData
@@ -50,6 +49,6 @@ class MEMO(Expansion):
     def losses(self, batch: Batch) -> Losses:
         features, dim, views = self.model.features(batch.images), self.model.dim, self.settings.ce_views
         rows = batch.first_views(views)
-        ce = F.cross_entropy(self.model.classifier(features[rows]), batch.labels[rows], reduction="none")
+        ce = batch.cross_entropy(self.model.classifier(features[rows]), batch.labels[rows])
         old = features[:, :-dim] if self.task.index else None
         return {"ce": batch.mean(ce, views), **self.feature_losses(batch, features[:, -dim:], old)}

@@ -38,6 +38,12 @@ class Stage:
     capturable: bool = False
     passes: int = 1  # of each view through the trained extractors, with gradients; only for the estimate of memory
     on_hand: Ids | None = None  # images that `batch.embed` may ask for in any step; every rank holds their pixels
+    # `losses` reads `batch.frozen` and never the images. `train.classifier_views` may then give it a view bank.
+    classifier_only: bool = False
+
+    @property
+    def reads_images(self) -> bool:
+        return not (self.classifier_only and self.view_bank)
 
 
 @dataclass
@@ -46,6 +52,7 @@ class Herd:
 
     augmented: bool = False  # compare images under the training augmentation
     refresh: bool = False  # compute `Method.exemplar_values` again for the old exemplars too
+    embed: Callable[[Tensor], Tensor] | None = None  # images -> the features to compare, in place of `model.features`
 
 
 @dataclass

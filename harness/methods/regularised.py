@@ -26,7 +26,7 @@ class LwF(Distilled):
 
     def losses(self, batch: Batch) -> Losses:
         logits, old = self.model(batch.images), batch.old_classes
-        losses = {"ce": F.cross_entropy(logits[:, old:], batch.labels - old, reduction="none")}
+        losses = {"ce": batch.cross_entropy(logits[:, old:], batch.labels - old)}
         return losses | ({"kd": distillation(logits, batch.teacher(batch.images))} if self.task.index else {})
 
 

@@ -1,7 +1,6 @@
 """One network and cross-entropy: the floors `finetune` and `replay`, and the upper bound `joint`."""
 
 import numpy as np
-from torch.nn import functional as F
 
 from harness.config import Config
 from harness.methods import Batch, Losses, Method, Phases, Stage, Task, TaskData
@@ -31,7 +30,7 @@ class Replay(Method):
         yield Stage("train", np.concatenate([data.samples, *data.past]), [self.model], self.losses, self.schedule())
 
     def losses(self, batch: Batch) -> Losses:
-        return {"ce": F.cross_entropy(self.model(batch.images), batch.labels, reduction="none")}
+        return {"ce": batch.cross_entropy(self.model(batch.images), batch.labels)}
 
 
 class Finetune(Replay):
@@ -42,7 +41,7 @@ class Finetune(Replay):
 
     def losses(self, batch: Batch) -> Losses:
         logits = self.model(batch.images)[:, batch.old_classes :]
-        return {"ce": F.cross_entropy(logits, batch.labels - batch.old_classes, reduction="none")}
+        return {"ce": batch.cross_entropy(logits, batch.labels - batch.old_classes)}
 
 
 class Joint(Replay):

@@ -124,7 +124,7 @@ class RPSNet(Method):
             degrees = (2 * batch.uniform("rotation", 1)[:, 0] - 1) * self.settings.rotation
             images = rotated(images, degrees, batch.tensor(-np.divide(augment.mean, augment.std, dtype=np.float32)))
         logits = self.model.head(self.model.body(images)).float()
-        losses = {"ce": F.cross_entropy(logits[:, : self.task.seen_classes], batch.labels, reduction="none")}
+        losses = {"ce": batch.cross_entropy(logits[:, : self.task.seen_classes], batch.labels)}
         if self.task.index:  # its sum is divided by the nominal batch size, also in a short last batch
             share = sum(batch.counts) / self.schedule().batch_size
             losses["kd"] = share * clipped_divergence(logits, batch.teacher(images), batch.labels)

@@ -5,7 +5,6 @@ from typing import Annotated, Any
 import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from harness.config import Config
 from harness.methods import Batch, Losses, Method, MethodSettings, Phases, Stage, Survey, Task, TaskData
@@ -52,7 +51,7 @@ class SEED(Method):
 
         def losses(batch: Batch) -> Losses:
             features = expert(batch.images)
-            ce = F.cross_entropy(self.head(features), batch.labels - batch.old_classes, reduction="none")
+            ce = batch.cross_entropy(self.head(features), batch.labels - batch.old_classes)
             if not self.retunes:
                 return {"ce": ce}
             return {"ce": ce, "mse": (features - batch.teacher(batch.images)).square().mean(1)}

@@ -116,14 +116,14 @@ class TagFex(Method):
         agnostic_map = self.agnostic.maps(batch.images)[-1]
         new, agnostic, temperature = new_map.mean((2, 3)), agnostic_map.mean((2, 3)), self.settings.temperature
         logits = self.model.classifier(new if batch.frozen is None else torch.cat([batch.frozen, new], dim=1))
-        ce, projected = F.cross_entropy(logits, batch.labels, reduction="none"), self.projector(agnostic)
+        ce, projected = batch.cross_entropy(logits, batch.labels), self.projector(agnostic)
         losses = {"ce": ce, "contrast": info_nce(batch, projected, projected, temperature)}
         batch.chance["contrast"] = math.log(sum(batch.counts) - 1)
         if self.teacher is None:
             return losses
 
         targets = auxiliary_targets(batch.labels, batch.old_classes)
-        losses["aux"] = F.cross_entropy(self.heads["aux"](new), targets, reduction="none")
+        losses["aux"] = batch.cross_entropy(self.heads["aux"](new), targets)
         predicted = self.teacher[1](self.heads["predictor"](agnostic))
         losses["prediction"] = info_nce(batch, predicted, batch.teacher(batch.images), temperature)
         merged = self.heads["merge"](self.heads["attention"](new_map, agnostic_map.detach()))
@@ -137,7 +137,7 @@ class TagFex(Method):
         new_rows = (batch.all_labels >= batch.old_classes).sum().clamp(min=1)
         row_weights = batch.is_new.float() * len(batch.all_labels) / new_rows
         targets = (batch.labels - batch.old_classes).clamp(min=0)
-        merge = F.cross_entropy(merged, targets, reduction="none") * row_weights
+        merge = batch.cross_entropy(merged, targets) * row_weights
         is_better = batch.global_sum((merge - ce).detach()) < 0
         student, teacher = ((logits.float() / TEMPERATURE).log_softmax(1) for logits in (new_logits, merged.detach()))
         transfer = F.kl_div(student, teacher, reduction="none", log_target=True).sum(1)

@@ -64,7 +64,7 @@ class TPCIL(CosineMethod):
         edges = np.array([edge for edge in self.old_edges.tolist() if edge[0] >= 0])
 
         def losses(batch: Batch) -> Losses:
-            ce = F.cross_entropy(self.model(batch.images), batch.labels, reduction="none")
+            ce = batch.cross_entropy(self.model(batch.images), batch.labels)
             return {"ce": ce} | ({"tpl": self.tpl(batch, data, edges)} if len(edges) > 1 else {})
 
         passes = 2 if task.index else 1

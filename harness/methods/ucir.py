@@ -77,7 +77,7 @@ class UCIR(CosineMethod):
     def losses(self, batch: Batch) -> Losses:
         features = self.model.newest(batch.images)
         cosines = self.head.similarity(features)
-        losses = {"ce": F.cross_entropy(self.head.scale * cosines, batch.labels, reduction="none")}
+        losses = {"ce": batch.cross_entropy(self.head.scale * cosines, batch.labels)}
         if self.task.index:
             losses["direction"] = direction_loss(features, batch.teacher(batch.images))
             losses["margin"] = batch.global_mean(

@@ -7,12 +7,13 @@ from harness.config.hub import is_pretrained
 from harness.config.plugins import load_object
 from harness.config.pretrained import source_of
 from harness.config.schema import Config
+from harness.models.convnet import ConvNet
 from harness.models.network import Extractor, freeze
 from harness.models.pretrained import Pretrained, build_pretrained, identity_of
 from harness.models.resnet import ResNet
 from sharding.errors import InputError, suggestion
 
-OWN = ("resnet", "resnet32", "resnet32-conv")
+OWN = ("resnet", "resnet32", "resnet32-conv", "convnet")
 
 
 class Foreign(Extractor):
@@ -70,7 +71,10 @@ def build_extractor(config: Config) -> Extractor:
         return Foreign(model.backbone, module, size)
 
     stem = chosen_stem(config)
-    if model.backbone == "resnet":
+    extractor: ResNet | ConvNet
+    if model.backbone == "convnet":
+        extractor = ConvNet(model.width, model.blocks or 1, 1 if stem == "cifar" else 2)
+    elif model.backbone == "resnet":
         extractor = ResNet([model.width << stage for stage in range(4)], model.blocks or 2, stem, model.zero_init)
     else:
         widths = [max(1, model.width // 4) << stage for stage in range(3)]

@@ -127,7 +127,9 @@ def labels(groups: Sequence[Group], chosen: Sequence[str] = (), elsewhere: Seque
     for siblings in grouped(firsts, lambda run: run.config.method.name):
         changed = [key for key in dict.fromkeys(key for run in siblings for key in run.changed) if key not in REPEATS]
         by_preset = grouped(siblings, lambda run: run.config.preset)
-        data = [key for key in ("data", "tasks") if any(varies(key, runs) for runs in by_preset)]
+        data = [
+            key for key in ("data", "tasks", "train.frozen_precision") if any(varies(key, runs) for runs in by_preset)
+        ]
         others = [key for key in siblings[0].values if key in changed and varies(key)] + data
         others += [key for key in changed if key not in others and varies(key)]
         keys[siblings[0].config.method.name] = [key for key in dict.fromkeys(leading + others) if key not in elsewhere]

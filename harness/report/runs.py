@@ -35,17 +35,23 @@ class Run:
     def _data(self) -> dict[str, Any]:
         dataset, sizes = self.results["dataset"], self.results["classes_per_task"]
         resized = f", resized to {dataset['max_side']}" if dataset.get("max_side") else ""
-        return {"data": dataset["fingerprint"][:12] + resized, "tasks": sizes, "split": self.results["evaluated_on"]}
+        return {
+            "data": dataset["fingerprint"][:12] + resized,
+            "tasks": sizes,
+            "split": self.results["evaluated_on"],
+            "train.frozen_precision": self.results.get("frozen_precision", "same"),
+        }
 
     @cached_property
     def values(self) -> dict[str, Any]:
-        """By config key, and what the data turned out to be."""
+        """By config key, and what the data and the frozen extractors' precision turned out to be."""
         return flatten(self.config.as_dict()) | self._data
 
     @cached_property
     def experiment(self) -> dict[str, Any]:
         """All that decides the result."""
         settings = experiment_settings(self.config) | self._data | {"preset": self.config.preset}
+        settings["train.classifier_views"] = self.results.get("classifier_views", 0)
         if backbone := self.results.get("backbone"):  # one name can stand for other weights at another time
             settings["model.backbone"] += f"@{backbone['sha256'][:8]}"
         return settings

@@ -117,7 +117,7 @@ def choose(
     """Without `grown`, the earlier run's data has the benchmark's fingerprint."""
     partings = [parting(old.config, old.classes, config, classes_of(benchmark), outline)]
     if old.results.get("plugin_hashes", {}) != plugin_hashes:
-        partings.append(Parting(START, "the code of your method or backbone differs"))
+        partings.append(Parting(START, "the code of your method, backbone or optimiser differs"))
     if (old.results.get("backbone") or {}).get("sha256") != (backbone_summary(config) or {}).get("sha256"):
         partings.append(Parting(START, "the backbone's pretrained weights differ"))
     if grown and grown.reason:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from harness.benchmark.data import checked_benchmark
 from harness.config import Config, flatten
+from harness.config.begun import with_frozen_path_of
 from harness.config.files import Settings
 from harness.config.resolve import FREE_KEYS
 from harness.reuse.prefix import Classes, from_the_start
@@ -54,6 +55,12 @@ class Earlier:
             is_same = benchmark.dataset.fingerprint == self.results["dataset"]["fingerprint"]
             return images_of(benchmark) if is_same and not self.results.get("kept_tasks") else None
         return None
+
+
+def building_on(source: Path, config: Config) -> Config:
+    """`config` for a run that starts from `source`, which a default that is newer than it must not set apart."""
+    old = open_run(source) if is_run(source) else None
+    return with_frozen_path_of(config, old.config) if old else config
 
 
 def is_run(folder: Path) -> bool:

@@ -30,11 +30,14 @@ MEMORY_KEYS = ("protocol.memory", "protocol.memory_per_class")
 
 _EXPANSION = {"method.lambda2": SECOND_TASK, "method.aux": SECOND_TASK}
 _DER = _EXPANSION | {"method.balance": SECOND_TASK, "method.delta": "balance", "method.alpha_decay": "balance"}
+_DER |= {"train.classifier_views": "balance"}
+_FROZEN = {"train.frozen_precision": SECOND_TASK}  # not MCG's, whose gate has a frozen expert in the first task
 # The classes that read those keys in no other way, and never look at later tasks. Each has its own late keys, with the
 # first stage that they affect. A subclass may do anything, so it inherits no entry.
 KNOWN: dict[str, Mapping[str, str]] = {
-    "der:DER": _DER,
-    "der:PyCILDER": _EXPANSION,
+    "der:DER": _DER | _FROZEN,
+    "der:PyCILDER": _EXPANSION | _FROZEN,
+    "der_fast:FastDER": {"method.aux_weight": SECOND_TASK, "train.classifier_views": "balance"} | _FROZEN,
     "mcg:MCG": _DER,
     "dytox:DyTox": _EXPANSION,
     "beef:BEEF": {},

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from harness.benchmark.protocol import Benchmark
 from harness.config import Config
-from harness.methods import Batch, Method, Stage
+from harness.methods import Batch, Herd, Method, Stage
 from harness.methods.der import DER
 from harness.speed import baseline
 from harness.speed.meters import alternated, counted_collectives, forward_flops, peak_memory, timed
@@ -28,6 +28,7 @@ from harness.training.executor import Executor
 from harness.training.fast_paths import PLAIN
 from harness.training.feed import Inputs
 from harness.training.frozen import FrozenPath
+from harness.training.int8 import device_takes_int8, stage_takes_int8
 from harness.training.runtime import start_runtime
 from harness.training.trainer import StageTrainer
 from sharding.loaders.prefetch import PrefetchingLoader
@@ -209,6 +210,10 @@ class StepTimer:
                 turns[strategy] = functools.partial(timed, runtime, once, min(self.effort.steps, 3))
             except RuntimeError as error:  # it does not fit, or this cuDNN has no such kernel
                 left_out[strategy] = str(error).partition("\n")[0]
+        if stage_takes_int8(self.config, stage.frozen) and device_takes_int8(self.config, runtime.device):
+            once = functools.partial(FrozenPath(runtime).int8_features(stage.frozen, images), images)
+            once()
+            turns["loop in int8"] = functools.partial(timed, runtime, once)
         rounds = alternated(turns, self.effort.rounds)
         seconds = {strategy: median(values) for strategy, values in rounds.items()}
         return {"frozen_views": rows, "frozen_seconds": seconds, "frozen_rounds": rounds, "frozen_left_out": left_out}
@@ -218,8 +223,8 @@ class StepTimer:
         some = stage.samples[: max(1, len(stage.samples) // 2)]
         with ExitStack() as stack:
             inference = self._executor(method, stage, stack).inference
-            inference.exemplars(method, some[:2], 1, 0, False)  # starts the loader, and prepares the extractors
-            herding = timed(self.runtime, lambda: inference.exemplars(method, some, 20, 0, False))
+            inference.exemplars(method, some[:2], 1, 0, Herd())  # starts the loader, and prepares the extractors
+            herding = timed(self.runtime, lambda: inference.exemplars(method, some, 20, 0, Herd()))
         momentum = {name: p for name, p in method.named_parameters() if name.startswith("model.extractors.9.")}
         with tempfile.TemporaryDirectory(prefix="cil-bench-") as folder:
             store = Checkpoints(Path(folder))

@@ -15,6 +15,7 @@ TEST_IMAGES = {"cifar100": 10_000, "imagenet100": 5_000, "imagenet1000": 50_000}
 # A run may differ in these and still be the published experiment. Those that matter are flagged.
 TOLERATED: tuple[str, ...] = ("data.test_split", "data.image_column", "data.label_column")
 TOLERATED += ("seed", "protocol.order", "train.precision", "method.view_bank", "model.batch_norm")
+TOLERATED += ("train.frozen_precision",)
 DER_CIFAR_ORDERS = ("der-1", "der-2", "der-3")
 
 
@@ -45,7 +46,7 @@ def published_figures(config: Config, results: Results, orders: Collection[Any] 
         if flags is None or _settings(config) != _settings(theirs):
             continue
         if not any(figures.items() <= earlier.figures.items() for earlier in found):  # some tables repeat a row
-            flags += _method_departures(config, preset) + ([row.note] if row.note else [])
+            flags += _method_departures(config, results, preset) + ([row.note] if row.note else [])
             found.append(Published(label, study.source or study.name, figures, flags))
     return found
 
@@ -98,8 +99,10 @@ def _protocol_departures(
     return flags
 
 
-def _method_departures(config: Config, preset: str) -> list[str]:
+def _method_departures(config: Config, results: Results, preset: str) -> list[str]:
     flags = []
+    if results.get("frozen_precision") == "int8":
+        flags.append("Our frozen extractors ran in int8 during training.")
     if views := getattr(config.method, "view_bank", 0):
         flags.append(f"We trained on a view bank of {views} fixed views per image, in place of fresh ones.")
     if config.model.batch_norm == "per-rank":

@@ -38,7 +38,7 @@ def check_room(folder: Path, size: int) -> None:
     if size > free:
         raise InputError(
             f"The view bank will need {size / 1e9:.1f} GB, and {folder} has {free / 1e9:.1f} GB free. "
-            "Set engine.bank_dir to a larger node-local disk, or lower method.view_bank."
+            "Set engine.bank_dir to a larger node-local disk, or lower method.view_bank or train.classifier_views."
         )
 
 

@@ -32,6 +32,7 @@ def can_capture(stage: Stage, config: Config, runtime: Runtime) -> bool:
         stage.capturable
         and engine_can_capture(config, runtime)
         and ":" not in config.model.backbone  # a user's own may read values on the host
+        and not stage.schedule.has_own_optimizer
         and (runtime.world_size == 1 or config.engine.capture_collectives)
     )
 

@@ -4,11 +4,9 @@ import functools
 import logging
 import os
 import warnings
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import ModuleType, SimpleNamespace
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,12 +16,11 @@ from harness.config import Schedule
 from harness.methods import Losses
 from harness.training.gradients import GradientExchange
 from harness.training.groups import gradient_group
+from harness.training.optimizers import OptimizerState, Trained, build_optimizer, load_own_state, own_state
 from harness.training.runtime import Runtime
 
-OptimizerState = dict[str, Tensor]  # "<parameter name>/<kind>" at full size, and scalars: the same at any ZeRO stage
 BUCKET = 1 << 24  # elements; DeepSpeed's default allocates 2 GB
 OVERLAPPED_BUCKET = 1 << 22  # a ResNet-18 must fill several, or none could leave before the backward pass ends
-MOMENTS = {"sgd": ("momentum_buffer",), "adamw": ("exp_avg", "exp_avg_sq")}
 FIRST_SCALE, LEAST_SCALE, STEPS_TO_DOUBLE = 2.0**14, 2.0**-4, 2000
 
 
@@ -75,25 +72,23 @@ class Engine:
 
     def __init__(
         self,
-        parameters: Mapping[str, nn.Parameter],
-        no_decay: Sequence[nn.Parameter],
+        trained: Trained,
         schedule: Schedule,
         runtime: Runtime,
         zero_stage: int,
         state: OptimizerState | None = None,
         capturable: bool = False,
         overlap: bool = False,
-        rate_factors: Mapping[nn.Parameter, float] | None = None,
     ) -> None:
-        self.parameters, self.zero_stage, self.runtime, self.clip = dict(parameters), zero_stage, runtime, schedule.clip
-        self.moments, self.updates = MOMENTS[schedule.optimizer], 0
-        self.factors = {p: (rate_factors or {}).get(p, 1.0) for p in parameters.values()}
-        device, factors = runtime.device, sorted(set(self.factors.values()))
-        self.rates = {factor: torch.full((), factor * schedule.lr, device=device) for factor in factors if capturable}
+        self.trained, self.schedule, self.zero_stage, self.runtime = trained, schedule, zero_stage, runtime
+        self.parameters = parameters = trained.parameters
+        self.clip, self.updates = schedule.clip, 0
+        self.optimizer = build_optimizer(trained, schedule, capturable, runtime.precision == "bf16")
+        factors = [group["factor"] for group in self.optimizer.param_groups if capturable]
+        self.rates = {factor: torch.full((), factor * schedule.lr, device=runtime.device) for factor in factors}
         self.deepspeed = _deepspeed(runtime.device.type)
         warnings.filterwarnings("ignore", r"`torch\.distributed\.all_gather_into_tensor` is deprecated")  # ZeRO's call
         warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")  # a graph's warm-up
-        self.optimizer = self._optimizer(schedule, no_decay)
         zero_overlaps = overlap and zero_stage > 0 and runtime.device.type == "cuda"  # it needs streams
         self.engine, *_ = self.deepspeed.initialize(
             args=SimpleNamespace(device_rank=runtime.device.index or 0),  # or it takes GPU number LOCAL_RANK
@@ -122,8 +117,9 @@ class Engine:
 
         # ZeRO links every group's state to its parameters once the first group has stepped, so all must exist by then.
         for tensor in (tensor for group in self.optimizer.param_groups for tensor in group["params"]):
-            self.optimizer.state[tensor] = {kind: torch.zeros_like(tensor) for kind in self.moments}
-            if schedule.optimizer == "adamw":
+            if moments := trained.moments(tensor, schedule):
+                self.optimizer.state[tensor] = {kind: torch.zeros_like(tensor) for kind in moments}
+            if "exp_avg" in moments:
                 self.optimizer.state[tensor]["step"] = torch.zeros((), device=tensor.device if capturable else "cpu")
 
         # Each gradient is unscaled before DeepSpeed sees it.
@@ -132,20 +128,6 @@ class Engine:
         self.hooks = [p.register_hook(self._unscale) for p in parameters.values()] if self.scaled else []
         if state:
             self._load(state)
-
-    def _optimizer(self, schedule: Schedule, no_decay: Sequence[nn.Parameter]) -> torch.optim.Optimizer:
-        exempt, kinds = set(no_decay), defaultdict(list)
-        for parameter, factor in self.factors.items():
-            kinds[parameter in exempt, factor].append(parameter)
-        groups: list[dict[str, Any]] = [
-            {"params": own, "weight_decay": 0.0 if is_exempt else schedule.weight_decay, "factor": factor}
-            for (is_exempt, factor), own in sorted(kinds.items())
-        ]
-        capturable = bool(self.rates)
-        fused = capturable or None  # False would also rule out the usual multi-tensor kernels
-        if schedule.optimizer == "sgd":
-            return torch.optim.SGD(groups, schedule.lr, schedule.momentum, fused=fused)
-        return torch.optim.AdamW(groups, schedule.lr, (schedule.momentum, 0.999), fused=fused, capturable=capturable)
 
     def _unscale(self, gradient: Tensor) -> Tensor:
         return gradient / self.loss_scale.value
@@ -218,7 +200,8 @@ class Engine:
 
     def state_tensors(self) -> list[Tensor]:
         """This rank's optimiser state, as it is held."""
-        return [tensor for slots in self.optimizer.state.values() for tensor in slots.values()]
+        held = (value for slots in self.optimizer.state.values() for value in slots.values())
+        return [value for value in held if isinstance(value, Tensor)]
 
     def state(self) -> OptimizerState:
         """Every rank must call it, before `close`."""
@@ -226,8 +209,10 @@ class Engine:
         state = {"counters": torch.tensor(counters, dtype=torch.float64)}
         if not self.updates:
             return state
+        if self.schedule.has_own_optimizer:
+            return state | own_state(self.optimizer)
         for name, parameter in self.parameters.items():
-            for kind in self.moments:
+            for kind in self.trained.moments(parameter, self.schedule):
                 if self.zero_stage:
                     state[f"{name}/{kind}"] = self.deepspeed.utils.safe_get_full_optimizer_state(parameter, kind)
                 else:
@@ -236,7 +221,9 @@ class Engine:
 
     def _load(self, state: OptimizerState) -> None:
         scale, steps_at_scale, updates = state["counters"].tolist()
-        if updates:
+        if updates and self.schedule.has_own_optimizer:
+            load_own_state(self.optimizer, state)
+        elif updates:
             self._load_moments(state, updates)
         self.updates = int(updates)
         if self.scaled:  # a stored scale of 1 means that the run was at another precision
@@ -248,7 +235,7 @@ class Engine:
             self.set_rate(0.0)
             self.engine.step()
         for name, parameter in self.parameters.items():
-            for kind in self.moments:
+            for kind in self.trained.moments(parameter, self.schedule):
                 value = state[f"{name}/{kind}"].to(parameter.device)
                 if self.zero_stage:
                     self.deepspeed.utils.safe_set_full_optimizer_state(parameter, value, kind)

@@ -6,12 +6,13 @@ from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from harness.config import Config
 from harness.config.views import augmentation, evaluation_crop, training_crop
-from harness.methods import Batch
+from harness.methods import Batch, Stage
 from harness.training.runtime import Runtime
 from harness.training.waiting import DataWait
 from sharding.dataset import Crop, Loader, Split
@@ -56,11 +57,9 @@ class Feed:
             for draw, pixels in fetched:
                 yield draw, self._laid_out(augment(pixels.to(self.runtime.device, non_blocking=True), draw.keys))
 
-    def inputs(
-        self, plan: Plan, steps: Sequence[int], randaugment: bool, wait: DataWait
-    ) -> Generator[Inputs, None, None]:
+    def inputs(self, plan: Plan, steps: Sequence[int], stage: Stage, wait: DataWait) -> Generator[Inputs, None, None]:
         """This rank's part of each of the `steps`."""
-        runtime, augment = self.runtime, augmentation(self.config, randaugment)
+        runtime, augment = self.runtime, augmentation(self.config, stage.randaugment)
         asked: deque[tuple[int, NDArray[np.int64]]] = deque()
 
         def own_draws() -> Iterator[Draw]:
@@ -69,7 +68,12 @@ class Feed:
                 asked.append((step, self.labels[draw.ids].astype(np.int64)))
                 yield draw.of_rank(runtime.rank, runtime.world_size)
 
-        with closing(self._pixels("train", training_crop(self.config), own_draws())) as fetched:
+        fetched: Generator[tuple[Draw, Tensor | None], None, None]
+        if stage.reads_images:
+            fetched = self._pixels("train", training_crop(self.config), own_draws())
+        else:
+            fetched = ((draw, None) for draw in own_draws())
+        with closing(fetched):
             for _ in steps:
                 with wait.waiting():
                     draw, pixels = next(fetched)
@@ -78,7 +82,9 @@ class Feed:
                 parts = np.split(labels, np.cumsum(row_counts(len(labels), runtime.world_size))[:-1])
                 rank_labels = [np.concatenate([part] * plan.views) for part in parts]
                 arrays = {"labels": np.concatenate(rank_labels)}
-                if augment.has_policy or not len(draw.ids):  # the shapes inside a policy differ from step to step
+                if pixels is None:
+                    tensors = {"images": torch.empty(draw.keys.size, 3, 0, 0, device=runtime.device)}
+                elif augment.has_policy or not len(draw.ids):  # the shapes inside a policy differ from step to step
                     tensors = {"images": augment(pixels.to(runtime.device, non_blocking=True), draw.keys)}
                 else:
                     tensors = {"pixels": pixels}

@@ -1,6 +1,7 @@
-"""The fast path for modules that no longer learn: no gradients, BatchNorm folded, operators fused, low precision."""
+"""The fast path for modules that no longer learn: no gradients, BatchNorm folded, low precision."""
 
 import copy
+import logging
 from collections.abc import Callable, Sequence
 from weakref import WeakKeyDictionary
 
@@ -8,24 +9,28 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
+from harness.models.convnet import PooledConv
 from harness.training.compilation import compile_extractors, kernels_of
 from harness.training.fast_paths import CUDA_GRAPHS, PLAIN, Paths
-from harness.training.fusion import CudnnConv, Fused, OneDnnConv, fuse, onednn_can_fuse
+from harness.training.fusion import fuse
 from harness.training.graphs import Graph
+from harness.training.int8 import LARGEST_ERROR, Int8Extractor
 from harness.training.runtime import Runtime
 
+log = logging.getLogger(__name__)
 Forward = Callable[[Tensor], Tensor]
-CACHED_VALUES = 1 << 22
+CACHED_BYTES = 1 << 24
 
 
 def _foldable(module: nn.Module) -> list[tuple[str, str]]:
-    """Each convolution whose output goes to one BatchNorm and nowhere else."""
+    """Each convolution whose output goes to one BatchNorm and nowhere else, or to that of its `PooledConv`."""
     try:
         calls = [node for node in fx.Tracer().trace(module).nodes if node.op == "call_module"]
     except Exception:  # a network with data-dependent control flow computes the same unfolded
         return []
     once = {node: node.target for node in calls if sum(other.target == node.target for other in calls) == 1}
     pairs = [(once[node], once.get(next(iter(node.users)))) for node in once if len(node.users) == 1]
+    pairs += [(f"{name}.0", f"{name}.2") for name, part in module.named_modules() if type(part) is PooledConv]
     return [
         (str(conv), str(norm))
         for conv, norm in pairs
@@ -50,7 +55,7 @@ def _loop(modules: Sequence[nn.Module]) -> Forward:
     return lambda images: torch.cat([module(images).float() for module in modules], dim=1)
 
 
-def _in_pieces(forward: Forward, extractor: nn.Module) -> Forward:
+def _in_pieces(forward: Forward, extractor: nn.Module, value_bytes: int = 4) -> Forward:
     """For a CPU: so few images at a time that a layer's output stays in the cache."""
     stem = next((layer for layer in extractor.modules() if isinstance(layer, nn.Conv2d)), None)
     if stem is None:
@@ -58,7 +63,7 @@ def _in_pieces(forward: Forward, extractor: nn.Module) -> Forward:
 
     def in_pieces(images: Tensor) -> Tensor:
         values = stem.out_channels * images.shape[2] * images.shape[3] // (stem.stride[0] * stem.stride[1])
-        return torch.cat([forward(piece) for piece in images.split(max(16, CACHED_VALUES // values))])
+        return torch.cat([forward(piece) for piece in images.split(max(16, CACHED_BYTES // value_bytes // values))])
 
     return in_pieces
 
@@ -140,6 +145,19 @@ class FrozenPath:
             forward = _in_pieces(forward, extractors[0])
         return Extract(forward, self.runtime)
 
+    def int8_features(self, extractors: Sequence[nn.Module], sample: Tensor) -> Extract:
+        """The same in int8, for images like those of `sample`. An extractor that amplifies the rounding is left out."""
+        chosen: list[nn.Module] = []
+        for number, fast in enumerate(map(folded, extractors), start=1):
+            quantised = Int8Extractor(fast, sample)
+            chosen.append(quantised if quantised.error <= LARGEST_ERROR else fast)
+            if chosen[-1] is fast and self.runtime.rank == 0:
+                log.warning(
+                    f"Frozen extractor {number} stays in floating point for this stage, since int8 would change its "
+                    f"features by {quantised.error:.0%}."
+                )
+        return Extract(_in_pieces(_loop(chosen), extractors[0], value_bytes=1), self.runtime)
+
     def teacher(self, module: nn.Module) -> Extract:
         """The same for a module that is fixed only for the present stage."""
         return Extract(_loop([self._prepare(module) if self.runtime.tuned else module]), self.runtime)
@@ -149,16 +167,8 @@ class FrozenPath:
         for layer in fast.modules():  # cast once what autocast would cast on every call
             if type(layer) in (nn.Conv2d, nn.Linear):
                 layer.to(self.runtime.dtype)
-        if kind := self._fused_operators():
-            fuse(fast, kind)
+        if self.strategy == "cudnn":  # the compiler cannot trace those operators, so they take its place
+            fuse(fast)
         elif self.runtime.compiled:
             compile_extractors(fast)
         return fast
-
-    def _fused_operators(self) -> Fused | None:
-        """The compiler cannot trace them, so they take its place."""
-        if self.on_gpu:
-            return CudnnConv if self.strategy == "cudnn" else None
-        if self.strategy == "loop" and not self.runtime.compiled and onednn_can_fuse(self.runtime.dtype):
-            return OneDnnConv
-        return None

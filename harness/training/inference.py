@@ -18,7 +18,7 @@ from harness.benchmark.protocol import Benchmark
 from harness.benchmark.stored import Stored
 from harness.benchmark.sums import Sums
 from harness.errors import RunError
-from harness.methods import Chunk, Features, Method, Score, Statistics, Survey, Task
+from harness.methods import Chunk, Features, Herd, Method, Score, Statistics, Survey, Task
 from harness.training.control import Control
 from harness.training.feed import Feed
 from harness.training.fixed_features import FixedFeatures, shared_identity
@@ -147,12 +147,13 @@ class Inference:
                     parts = []
 
     @torch.no_grad()
-    def exemplars(self, method: Method, samples: Ids, count: int, key: int, augmented: bool) -> Ids:
+    def exemplars(self, method: Method, samples: Ids, count: int, key: int, phase: Herd) -> Ids:
         """Each class's best `count`, best first. Separate memories herd their own views, and take turns in the list."""
         memories, rule, model = method.config.protocol.memories, method.config.protocol.exemplars, method.model
         if rule == "random":
             return at_random(samples, self.feed.labels, count, memories, key)
-        extract = self.frozen_path.features(model.frozen_extractors()) if model.frozen_extractors() else None
+        frozen = [] if phase.embed else model.frozen_extractors()
+        extract = self.frozen_path.features(frozen) if frozen else None
         chosen: dict[int, list[Ids]] = defaultdict(list)
 
         def rank_together(group: list[tuple[int, Ids, Tensor]]) -> None:
@@ -169,7 +170,8 @@ class Inference:
 
         for memory in range(memories):
             group: list[tuple[int, Ids, Tensor]] = []
-            for found in self._classes(samples, embed, make_key(key, memory) if augmented or memories > 1 else None):
+            views_key = make_key(key, memory) if phase.augmented or memories > 1 else None
+            for found in self._classes(samples, phase.embed or embed, views_key):
                 group.append(found)
                 if len(group) * max(features.numel() for *_, features in group) >= HERDED_VALUES:
                     rank_together(group)

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,6 +15,7 @@ from harness.models.pretrained import Pretrained
 from harness.models.resnet import Block
 from harness.training.compilation import compiled_extractors
 from harness.training.fast_paths import COMPILE, CUDA_GRAPHS, Paths
+from harness.training.optimizers import Trained
 from harness.training.runtime import Runtime
 from sharding.batchnorm import BatchNorm, adapted_batch_norm
 
@@ -41,9 +43,18 @@ def _pretrained(method: Method) -> list[Pretrained]:
     return [part for part in method.modules() if isinstance(part, Pretrained)]
 
 
-def rate_factors(method: Method) -> dict[nn.Parameter, float]:
-    """Pretrained weights learn more slowly than the new ones, whose rate would ruin them."""
-    return {own: method.config.model.lr_factor for part in _pretrained(method) for own in part.parameters()}
+def _matrices(method: Method) -> set[nn.Parameter]:
+    """The weights of the hidden layers: every convolution's, and the linear layers' inside an extractor."""
+    extractors = [part for part in method.modules() if isinstance(part, Extractor)]
+    layers: list[Any] = [layer for part in extractors for layer in part.modules() if isinstance(layer, nn.Linear)]
+    layers += [layer for layer in method.modules() if isinstance(layer, nn.Conv2d)]
+    return {layer.weight for layer in layers}
+
+
+def to_optimise(method: Method, stage: Stage) -> Trained:
+    # Pretrained weights learn more slowly than the new ones, whose rate would ruin them.
+    factors = {own: method.config.model.lr_factor for part in _pretrained(method) for own in part.parameters()}
+    return Trained(trained_parameters(method, stage), set(stage.no_decay), factors, _matrices(method))
 
 
 @contextmanager

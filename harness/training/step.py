@@ -13,7 +13,8 @@ from harness.training.compilation import kernels_of
 from harness.training.engine import Engine
 from harness.training.fast_paths import COMPILE, CUDA_GRAPHS, Paths
 from harness.training.feed import Feed, Inputs
-from harness.training.frozen import FrozenPath
+from harness.training.frozen import Extract
+from sharding.errors import InputError
 from sharding.randomness import make_key
 
 # A loss that has one of these names is logged as <name>_term.
@@ -60,10 +61,11 @@ class Outcome:
 
 
 class Step:
-    def __init__(self, method: Method, stage: Stage, feed: Feed, frozen_path: FrozenPath) -> None:
+    def __init__(
+        self, method: Method, stage: Stage, feed: Feed, extract: Extract | None, teacher: Extract | None
+    ) -> None:
         self.method, self.stage, self.feed, self.runtime = method, stage, feed, feed.runtime
-        self.extract = frozen_path.features(stage.frozen) if stage.frozen else None
-        self.teacher = None if stage.teacher is None else frozen_path.teacher(stage.teacher)
+        self.extract, self.teacher = extract, teacher
 
     def is_regular(self, inputs: Inputs) -> bool:
         """Whether every rank has the stage's usual number of rows. Kernels are compiled for that shape alone."""
@@ -78,6 +80,7 @@ class Step:
         if tensors is None:
             tensors = {name: t.to(self.runtime.device, non_blocking=True) for name, t in inputs.tensors.items()}
         batch = self.feed.batch(inputs, tensors, self.method.task.old_classes)
+        batch.label_smoothing = self.stage.schedule.label_smoothing
         if "frozen" in tensors:
             batch.frozen = tensors["frozen"].float()
         return batch
@@ -103,6 +106,11 @@ class Step:
         with kernels_of(paths), self.runtime.autocast():
             named = {name: _scalar(name, value, batch) for name, value in self.stage.losses(batch).items()}
             total = torch.stack([self.weight(name) * value for name, value in named.items()]).sum()
+        if batch.label_smoothing and not batch.has_smoothed and self.stage.name == "train":
+            raise InputError(
+                f"train.label_smoothing would change nothing: the losses of {type(self.method).__name__} call neither "
+                "batch.cross_entropy nor batch.smoothed. Leave the key out."
+            )
         if named.keys() == {"loss"}:
             return {"loss": total}
         return {"loss": total} | {f"{name}_term" if name in LOG_FIELDS else name: term for name, term in named.items()}
@@ -112,6 +120,8 @@ class Step:
         losses = engine.forward(lambda: self.losses(batch, paths))
         engine.backward(losses["loss"])
         with _beside(ahead, self.runtime.device) as prepared:
+            if self.stage.schedule.has_own_optimizer:  # whatever it draws must be the same on every rank
+                seed_torch(make_key(batch.key, "update"), self.runtime.device)
             finite = engine.update()
         return Outcome(batch, {name: value.detach() for name, value in losses.items()}, finite, prepared)
 

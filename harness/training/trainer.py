@@ -16,18 +16,21 @@ from harness.training.bank import ViewBank, bank_folder
 from harness.training.capture import CapturedSteps, can_capture
 from harness.training.chance import ChanceCheck
 from harness.training.control import Control
-from harness.training.engine import Engine, OptimizerState
+from harness.training.engine import Engine
 from harness.training.fast_paths import CUDA_GRAPHS, PLAIN, Paths
 from harness.training.feed import Feed, Inputs
-from harness.training.frozen import FrozenPath
-from harness.training.modes import rate_factors, trained_parameters, training_mode
+from harness.training.frozen import Extract, FrozenPath
+from harness.training.int8 import device_takes_int8, stage_takes_int8
+from harness.training.modes import to_optimise, training_mode
+from harness.training.optimizers import OptimizerState, learning_rate
 from harness.training.proof import Pair, prove_step
-from harness.training.schedule import learning_rate
 from harness.training.step import Outcome, Prepared, Step, seed_torch
 from harness.training.waiting import DataWait
 from harness.training.watch import LossWatch
-from sharding.plan import Plan
-from sharding.randomness import make_key
+from sharding.plan import Draw, Plan
+from sharding.randomness import derive, make_key, shuffled
+
+CALIBRATION_VIEWS, CALIBRATION_PIXELS = 128, 1 << 21  # at most, so larger images get fewer views
 
 
 def stage_plan(stage: Stage, key: int) -> Plan:
@@ -68,8 +71,10 @@ class StageTrainer:
         self.method, self.stage, self.feed, self.control = method, stage, feed, control
         self.config, self.runtime = method.config, control.runtime
         self.plan, self.done = stage_plan(stage, key), done
-        self.parameters = trained_parameters(method, stage)
-        self.arithmetic = Step(method, stage, feed, frozen_path)
+        self.trained = to_optimise(method, stage)
+        self.parameters = self.trained.parameters
+        teacher = None if stage.teacher is None else frozen_path.teacher(stage.teacher)
+        self.arithmetic = Step(method, stage, feed, self._frozen_features(frozen_path), teacher)
         self.watch = LossWatch(f"task {method.task.index + 1}, stage {stage.name}", self.runtime.device)
         self.data_wait = DataWait(self.runtime)
         self.overlaps = self.config.engine.overlap and self.runtime.tuned and self.runtime.world_size > 1
@@ -80,6 +85,16 @@ class StageTrainer:
         self.captured: CapturedSteps | None = None
         self.examples: list[Pair] = []  # of each shape, for building and checking the fast paths
         self.carried = optimizer_state or {}
+
+    def _frozen_features(self, frozen_path: FrozenPath) -> Extract | None:
+        extractors = self.stage.frozen
+        if not (stage_takes_int8(self.config, extractors) and device_takes_int8(self.config, self.runtime.device)):
+            return frozen_path.features(extractors) if extractors else None
+        # These views depend only on the plan, so every rank and every start finds the same scales.
+        key, count = make_key(self.plan.key, "calibration"), CALIBRATION_PIXELS // self.config.data.image_size**2
+        ids = shuffled(key, self.plan.ids)[: min(count, CALIBRATION_VIEWS)]
+        [(_, sample)] = self.feed.images("train", [Draw(ids, derive(key, ids)[None])], True, self.stage.randaugment)
+        return frozen_path.int8_features(extractors, sample)
 
     def optimizer_state(self) -> OptimizerState:
         return self.carried if self.engine is None else self.engine.state()
@@ -166,15 +181,13 @@ class StageTrainer:
             return self.engine
         stage, whole = self.stage, can_capture(self.stage, self.config, self.runtime)
         self.engine = engine = Engine(
-            self.parameters,
-            stage.no_decay,
+            self.trained,
             stage.schedule,
             self.runtime,
             self.config.engine.zero_stage,
             self.carried,
             capturable=whole,
             overlap=self.overlaps,
-            rate_factors=rate_factors(self.method),
         )
         for pair in self.examples[:1]:  # only the first can have the usual shape
             if self.arithmetic.is_regular(pair[0]):
@@ -203,7 +216,7 @@ class StageTrainer:
         return paths
 
     def _inputs(self, steps: Sequence[int]) -> Generator[Inputs, None, None]:
-        with closing(self.feed.inputs(self.plan, steps, self.stage.randaugment, self.data_wait)) as fetched:
+        with closing(self.feed.inputs(self.plan, steps, self.stage, self.data_wait)) as fetched:
             for inputs in fetched:
                 if self.bank:
                     with self.data_wait.waiting():

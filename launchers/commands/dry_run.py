@@ -9,7 +9,7 @@ from harness.benchmark.notices import scored_on
 from harness.experiment.costs import Costs
 from harness.experiment.forecast import forecast
 from harness.experiment.reusing import plan_reuse
-from harness.reuse.earlier import check_source
+from harness.reuse.earlier import building_on, check_source
 from harness.speed.measured import known_speeds
 from launchers.columns import duration, print_table
 from launchers.commands.arguments import given_config
@@ -20,6 +20,9 @@ SIMILAR_SIZE = 4  # beyond this factor, a network's speed says little about anot
 
 def print_forecast(source: str, words: list[str], ranks: int, start_from: Path | None = None) -> None:
     config = given_config(source, words)
+    if start_from:
+        check_source(start_from, Path(os.devnull, "out"))
+        config = building_on(start_from, config)
     benchmark, costs = planned_benchmark(config), Costs(config)
     expected = forecast(config, benchmark, costs)
     size = "" if config.data.path else ", at the dataset's published size"
@@ -35,10 +38,9 @@ def print_forecast(source: str, words: list[str], ranks: int, start_from: Path |
     millions = fmean(expected.parameters) / 1e6
     print(f"{len(benchmark.tasks)} tasks, {expected.steps:,} steps, {millions:.2f} M parameters on average")
     if start_from:
-        check_source(start_from, Path(os.devnull, "out"))
         checked = checked_benchmark(config)
         print(plan_reuse(start_from, config, checked, None)[1].replace("Reused", "It would reuse", 1))
-    if expected.bank_bytes:
+    if expected.bank_bytes >= 5e6:  # or it would print as zero
         print(f"The view bank needs up to {expected.bank_bytes / 1e9:.2f} GB on each node.")
     print(f"Checkpoints need up to {costs.checkpoint_bytes / 1e9:.2f} GB.")
     if not expected.stages:

@@ -54,15 +54,15 @@ class Folders:
             raise InputError(f"{out} is {kind}. A sweep's --out holds a folder for each trial; choose another.")
         self.out, self.swept = out, [key for key in swept if key != "preset"]
         self.known: dict[str, Path] = {}
-        self.without_floor: dict[str | None, Config] = {}  # runs with no `train.min_steps`, by digest and by sweep
+        self.older: dict[str | None, Config] = {}  # runs stored before some default existed, by digest and by sweep
         queued = [(path.parents[1], path) for path in sorted(out.glob("*/slurm/config.yaml"))]
         started = [(path.parent, path) for path in sorted(out.glob("*/config.yaml"))]
         for folder, file in started + queued:
             with suppress(InputError):  # another program's folder, or a run of a method that is gone
                 stored = read_config(folder) if file.parent == folder else stored_config(file)
                 digest = self.digest(stored)
-                if stored.train.min_steps is None:
-                    self.without_floor |= {digest: stored, stored.wandb.group: stored}
+                if stored.is_from_first_release or stored.train.frozen_precision is None:
+                    self.older |= {digest: stored, stored.wandb.group: stored}
                 if digest not in self.known or (finished_results(folder) and not finished_results(self.known[digest])):
                     self.known[digest] = folder
 
@@ -82,9 +82,11 @@ class Folders:
         return Trial(label, config, self.known.setdefault(digest, self.out / f"{slug}-{digest}"), row)
 
     def _as_begun(self, config: Config) -> Config:
-        """A sweep that was begun without the floor ends without it, so that its trials stay comparable."""
-        places = config.wandb.group, self.digest(config.changed("train", min_steps=None))
-        begun = [self.without_floor[place] for place in places if place and place in self.without_floor]
+        """A sweep that was begun without a default ends without it, so that its trials stay comparable."""
+        second = config.changed("train", frozen_precision=None, classifier_views=None)  # as the releases stored it
+        first = second.changed("train", min_steps=None)
+        places = config.wandb.group, self.digest(second), self.digest(first)
+        begun = [self.older[place] for place in places if place and place in self.older]
         return as_started(config, begun[0]) if begun else config
 
 

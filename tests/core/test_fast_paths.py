@@ -15,7 +15,6 @@ from harness.models.backbones import build_extractor
 from harness.speed.meters import alternated
 from harness.storage.folder import read_results
 from harness.training.frozen import _in_pieces, folded
-from harness.training.fusion import OneDnnConv, fuse, onednn_can_fuse
 from harness.training.runtime import choose_precision
 from launchers.commands.bench import print_figures
 from tests.core.test_world_size import new_executor, third_task
@@ -36,7 +35,8 @@ class Branching(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("backbone", "left"), [("resnet", 0), ("resnet32", 0), ("resnet18", 0), (f"{__file__}:Branching", 1)]
+    ("backbone", "left"),
+    [("resnet", 0), ("resnet32", 0), ("resnet18", 0), ("convnet", 1), (f"{__file__}:Branching", 1)],
 )
 def test_folding_batch_norm_keeps_the_features(backbone, left):
     extractor = build_extractor(load_config("demo", {"model.backbone": backbone, "model.zero_init": False}))
@@ -46,46 +46,6 @@ def test_folding_batch_norm_keeps_the_features(backbone, left):
         fast = folded(extractor)
         torch.testing.assert_close(fast(images), extractor.eval()(images), atol=1e-4, rtol=1e-4)
     assert sum(isinstance(layer, nn.BatchNorm2d) for layer in fast.modules()) == left
-
-
-@pytest.mark.skipif(not onednn_can_fuse(torch.float32), reason="needs oneDNN on x86")
-@pytest.mark.parametrize(
-    ("settings", "size", "fused"),
-    [
-        ({"model.stem": "imagenet", "model.width": 16}, 66, 9),
-        ({"model.stem": "cifar-strided", "model.width": 4, "model.blocks": 2}, 16, 17),
-        ({"model.backbone": "resnet32", "model.stem": "imagenet-3x3"}, 16, 7),
-    ],
-)
-@torch.no_grad()
-def test_fused_operators_give_the_same_bits_and_a_row_does_not_depend_on_its_batch(settings, size, fused):
-    extractor = build_extractor(load_config("demo", {"model.zero_init": False} | settings))
-    images = torch.randn(17, size, size, 3, generator=torch.Generator().manual_seed(0)).permute(0, 3, 1, 2)
-    extractor.train()(images * 2 + 1)
-    separate, fast = folded(extractor), folded(extractor)
-    fuse(fast, OneDnnConv)
-    assert sum(isinstance(layer, OneDnnConv) for layer in fast.modules()) == fused
-    whole = separate(images)
-    for rows in (1, 17, 2, 1, 0):
-        torch.testing.assert_close(fast.maps(images[:rows]), separate.maps(images[:rows]), rtol=0, atol=0)
-        torch.testing.assert_close(fast(images[:rows]), whole[:rows], rtol=1e-4, atol=1e-4)
-
-
-@pytest.mark.skipif(not onednn_can_fuse(torch.float32), reason="needs oneDNN on x86")
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda block: setattr(block, "activation", nn.Identity()),
-        lambda block: block.register_forward_hook(lambda module, inputs, output: output - 1),
-    ],
-)
-@torch.no_grad()
-def test_fusing_keeps_what_a_method_has_changed_in_a_block(change):
-    extractor, images = build_extractor(load_config("demo", {"model.zero_init": False})), torch.randn(2, 3, 28, 28)
-    change(extractor.stages[-1][-1])
-    fast = folded(extractor)
-    fuse(fast, OneDnnConv)
-    torch.testing.assert_close(fast(images), extractor.eval()(images), rtol=1e-4, atol=1e-4)
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,7 @@ import torch
 
 from harness.benchmark.data import checked_benchmark
 from harness.config import load_config
+from harness.methods import Herd
 from harness.methods.lifecycle import expand, new_method, phases
 from harness.speed.baseline import PlainDER
 from harness.trained.loading import load_method
@@ -147,7 +148,7 @@ def test_a_fixed_model_gets_the_same_counts_and_exemplars(tiny_run):
     def infer():
         method, _ = load_method(tiny_run)
         executor = new_executor(method.config)
-        exemplars = executor.inference.exemplars(method, executor.benchmark.train[2], 3, 0, False)
+        exemplars = executor.inference.exemplars(method, executor.benchmark.train[2], 3, 0, Herd())
         return executor.inference.evaluate(method), exemplars.tolist()
 
     [expected] = on_ranks(1, infer)

@@ -10,7 +10,7 @@ from tests.support import TINY, Ranks
 
 # Nothing is compiled here, so that all of it also runs on the simulated GPU.
 ON_GPU = TINY | {"engine.device": "cuda", "engine.compile": False}
-EXACT = {"train.precision": "fp32"}
+EXACT = {"train.precision": "fp32", "train.frozen_precision": "same"}
 PLAIN = {"engine.cuda_graphs": False}
 WITH_COLLECTIVES = {"engine.capture_collectives": True}
 

@@ -25,7 +25,13 @@ class UsersOwn(DER):
 
 @pytest.mark.parametrize(
     ("ranks", "overrides"),
-    [(1, {}), (1, BANKED | {"train.clip": 1}), (2, WITH_COLLECTIVES), (2, WITH_COLLECTIVES | BANKED)],
+    [
+        (1, {}),
+        (1, BANKED | {"train.clip": 1}),
+        (1, {"method": "der-fast", "stages.balance.batch_size": 8}),
+        (2, WITH_COLLECTIVES),
+        (2, WITH_COLLECTIVES | BANKED),
+    ],
 )
 def test_a_steady_step_is_one_replay_and_a_few_copies(ranks, overrides, record_property):
     for results, launches in on_gpus(ranks, steady_steps, FEW_STEPS | overrides):
@@ -41,6 +47,7 @@ def test_a_steady_step_is_one_replay_and_a_few_copies(ranks, overrides, record_p
     [
         (1, {"method": f"{__file__}:UsersOwn"}),
         (1, {"model.backbone": "tests.gpu.test_batch_norm:with_subclasses"}),
+        (1, {"train.optimizer": "torch.optim:RMSprop"}),
         (1, {"train.precision": "fp16"}),
         (1, {"engine.zero_stage": 1}),
         (2, {}),
@@ -75,6 +82,8 @@ def single_steps(overrides):
     [
         (1, {"train.batch_size": 16, "augment.supcon": True, "augment.cutout": 8, "train.clip": 1}, [(32,), (24,)]),
         (1, {"train.batch_size": 16, "augment.randaugment": True, "train.optimizer": "adamw"}, [(32,), (24,)]),
+        (1, {"train.batch_size": 16, "train.optimizer": "muon", "train.nesterov": True}, [(32,), (24,)]),
+        (1, {"train.batch_size": 16, "train.optimizer": "muon", "train.muon_rest": "adam"}, [(32,), (24,)]),
         (2, {"train.batch_size": 43}, [(44, 42, 2, 0), (2, 0, 44, 42)]),
     ],
 )

@@ -26,7 +26,13 @@ from tests.support import assert_same_run, logged, on_ranks, run_interrupted
 # Two tasks would not show a second old extractor, nor SEED choosing between experts.
 SMALL = OWN_RATE | {"data.train_per_class": 6, "protocol.memory": 12, "train.epochs": 1, "train.batch_size": 7}
 SMALL |= {"train.drop_last": False}
-QUICK = ("der-contrastive", "icarl", "ease-contrastive", "CentreLoss")  # the rest are left to `make test-all`
+QUICK = (
+    "der-contrastive",
+    "der-fast",
+    "icarl",
+    "ease-contrastive",
+    "CentreLoss",
+)  # the rest are left to `make test-all`
 EXAMPLES = Path(__file__).parents[2] / "examples"
 USERS_OWN = {
     f"{EXAMPLES}/centre_loss.py:CentreLoss": {"method.centre_weight": 0.5},

@@ -9,7 +9,6 @@ import pytest
 
 from tests.promises import probes
 
-RELEASE = "edea02a"
 HERE = Path(__file__).parent
 cloudpickle.register_pickle_by_value(probes)  # the release has no such module
 
@@ -35,11 +34,10 @@ class Release:
         return self._ask("on_ranks", 1, probe, *arguments)[0]
 
 
-@pytest.fixture(scope="session")
-def release(tmp_path_factory):
+def served(commit, tmp_path_factory):
     root = tmp_path_factory.mktemp("release")
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=HERE.parents[1], capture_output=True)
-    assert archive.returncode == 0, f"these tests need commit {RELEASE} in git's history: {archive.stderr.decode()}"
+    archive = subprocess.run(["git", "archive", commit], cwd=HERE.parents[1], capture_output=True)
+    assert archive.returncode == 0, f"these tests need commit {commit} in git's history: {archive.stderr.decode()}"
     subprocess.run(["tar", "-x", "-C", root], input=archive.stdout, check=True)
     ours, theirs = Pipe()
     environment = os.environ | {"PYTHONPATH": str(root), "XDG_CACHE_HOME": str(tmp_path_factory.mktemp("cache"))}
@@ -50,3 +48,13 @@ def release(tmp_path_factory):
             yield Release(root, ours)
         finally:
             ours.send_bytes(b"")
+
+
+@pytest.fixture(scope="session")
+def release(tmp_path_factory):
+    yield from served("edea02a", tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def second_release(tmp_path_factory):
+    yield from served("c29d008", tmp_path_factory)

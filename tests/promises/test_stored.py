@@ -24,6 +24,7 @@ SIZE = ["data.train_per_class=11", "data.test_per_class=20", "model.width=4", "e
 SIZE += ["train.epochs=2", "train.batch_size=8", "train.lr=0.02", "train.log_every=1"]
 THREE_TASKS = [*SIZE, "protocol.classes=6", "protocol.memory=18"]
 TWO_TASKS = [*SIZE, "protocol.classes=4", "protocol.memory=12"]
+AS_RELEASED = ["train.min_steps=0", "train.frozen_precision=same", "train.classifier_views=0"]  # for a new run
 OF_THE_START = {"seconds", "cpu_seconds", "restarts", "code_hash", "versions", "hardware"}
 
 
@@ -144,6 +145,26 @@ def test_a_run_that_was_stopped_inside_a_stage_ends_as_if_it_never_was(release, 
     assert (tmp_path / "metrics.jsonl").read_text().startswith(earlier)  # with its timings, so it was not trained again
 
 
+def test_the_second_releases_work_goes_on_without_int8_or_fixed_views(second_release, tmp_path):
+    release, keys = second_release, [*THREE_TASKS, "train.min_steps=9", "stages.balance.epochs=5"]
+    (tmp_path / "study.yaml").write_text("presets: [demo]\nrows:\n  Ours: {method: der-contrastive}\n")
+    sweep = ["sweep", tmp_path / "study.yaml", *keys, "--out", tmp_path / "sweep"]
+    release.cil(*sweep)
+    [whole] = [file.parent for file in tmp_path.glob("sweep/*/results.json")]
+    assert_reused(tmp_path / "sweep", *sweep)
+    assert "| Ours |" in today("report", tmp_path / "sweep", "--study", "study", "--print", "summary")
+
+    command = ["demo", *keys, "--out", tmp_path / "stopped"]
+    assert release.call(probes.stop_after, 9, command) == 9
+    today(*command)
+    assert_same(tmp_path / "stopped", release, whole)
+    assert_reused(tmp_path / "stopped", *command)
+
+    today("demo", *keys, "--from", whole, "--out", tmp_path / "built")
+    built = results_of(tmp_path / "built")
+    assert (built["reused_steps"], built["frozen_precision"]) == (results_of(whole)["steps"], "same")
+
+
 def test_a_finished_run_of_every_method_opens_and_is_reused(release, tmp_path):
     for method in release.call(probes.shipped, "methods"):
         [keys] = release.call(probes.settings, [("demo", {"method": method})])
@@ -167,7 +188,7 @@ def test_a_finished_run_of_every_method_opens_and_is_reused(release, tmp_path):
 def test_the_releases_examples_train_as_they_did(release, tmp_path, words):
     command = ["demo", *TWO_TASKS, *(word.format(release.root / "examples") for word in words)]
     release.cil(*command, "--out", tmp_path / "old")
-    today(*command, "train.min_steps=0", "--out", tmp_path / "new")  # the release's balanced stage was too short
+    today(*command, *AS_RELEASED, "--out", tmp_path / "new")
     assert_same(tmp_path / "new", release, tmp_path / "old")
     assert_reused(tmp_path / "old", *command, "--out", tmp_path / "old")
 
@@ -235,6 +256,6 @@ def test_a_pack_is_reused_and_gives_the_same_run(release, photos, tmp_path, kind
 
     run = ["run", "demo", f"data.path={tmp_path / 'pack'}", *TWO_TASKS, "augment.crop=random", "--out"]
     release.cil(*run, tmp_path / "old")
-    today(*run, tmp_path / "new", "train.min_steps=0")  # the release's balanced stage was too short
+    today(*run, tmp_path / "new", *AS_RELEASED)
     assert_same(tmp_path / "new", release, tmp_path / "old")
     assert results_of(tmp_path / "new")["dataset"]["format"] == kind
