@@ -1,4 +1,4 @@
-about: Every method under one protocol, at CPU scale
+about: Every published method under one protocol, at CPU scale
 presets: [cifar100-mini]
 orders: [der-1]
 rows:
@@ -20,7 +20,6 @@ rows:
   memo: {method: memo}
   tagfex: {method: tagfex}
   der: {method: der}
-  der-fast: {method: der-fast}
   der-pycil: {method: der-pycil}
   der-two-view: {method: der-two-view}
   der-contrastive: {method: der-contrastive}

@@ -17,8 +17,9 @@ def with_frozen_path_of(config: Config, started: Config) -> Config:
     """A run that was stored without these keys had neither int8 nor fixed views, so that is what "auto" chooses."""
     if started.train.frozen_precision is not None:
         return config
-    left_open = [key for key in ("frozen_precision", "classifier_views") if getattr(config.train, key) == "auto"]
-    return config.changed("train", **{key: None for key in left_open if getattr(started.train, key) is None})
+    alike = {"frozen_precision": ("auto", "same"), "classifier_views": ("auto", 0)}
+    keys = [key for key in alike if getattr(config.train, key) in alike[key] and getattr(started.train, key) is None]
+    return config.changed("train", **dict.fromkeys(keys))
 
 
 def _unscaled(config: Config) -> Config:

@@ -34,6 +34,7 @@ FREE_KEYS = (
     *("data.path", "data.download", "data.workers", "data.cache_dir", "data.cache_gb", "data.feature_cache_gb"),
     *("train.log_every", "engine.", "checkpoint.", "wandb.", "format", "preset"),
 )
+OF_THE_RECIPE = ("train.short_", "train.muon_rest")  # so they do not carry over to another
 CODE_KEYS = ("method.name", "model.backbone", ".optimizer")  # how the keys end that may name a user's code
 # In these keys, None marks a run that was stored before the key existed. See `begun.py`.
 NEWER_KEYS = ("train.min_steps", "train.frozen_precision", "train.classifier_views")
@@ -193,7 +194,7 @@ def _own_settings(config: Config) -> Settings:
     usual = flatten(load_config(config.preset, method | epochs | backbone).as_dict())
     usual["model.backbone"] = load_config(config.preset, method).model.backbone
     own = {key: value for key, value in flatten(config.as_dict()).items() if usual.get(key) != value}
-    own = {key: value for key, value in own.items() if not key.startswith("train.short_")}  # the old recipe's
+    own = {key: value for key, value in own.items() if not key.startswith(OF_THE_RECIPE)}
     own = {key: value for key, value in own.items() if value is not None or key not in NEWER_KEYS}
     return _layer(own if load_config(config.preset, method).train.epochs == config.train.epochs else own | epochs)
 

@@ -109,6 +109,12 @@ def test_muon_takes_a_methods_hidden_layers_and_its_recipes_optimiser_keeps_the_
     assert sum(len(group["params"]) for group in optimizer.param_groups) == len(trained.parameters)
 
 
+def test_a_saved_config_with_muon_gives_another_method_its_own_optimiser_for_the_rest(tmp_path):
+    (tmp_path / "config.yaml").write_text(load_config("demo", {"method": "dytox", "train.optimizer": "muon"}).as_yaml())
+    train = load_config(tmp_path / "config.yaml", {"method": "der"}).train
+    assert (train.optimizer, train.muon_rest, train.lr) == ("muon", "sgd", 0.1)
+
+
 @pytest.mark.parametrize(
     "keys",
     [

@@ -71,7 +71,7 @@ def test_every_shipped_study_resolves():
     assert [sizes[f"table{number}"] for number in range(1, 14)] == [29, 111, 4, 9, 12, 7, 5, 3, 4, 3, 4, 2, 3]
     assert (sizes["mini-evidence"], sizes["mini-view-bank"], sizes["pycil-split"]) == (15, 9, 39)
     boards = [*load_study("mini-leaderboard").runs(), *load_study("mini-pretrained").runs()]
-    assert sorted(c.method.name for _, c in boards) == sorted(shipped_names("methods"))
+    assert sorted(["der-fast", *(c.method.name for _, c in boards)]) == sorted(shipped_names("methods"))
 
 
 @pytest.mark.parametrize(("name", "runs"), [("same-views", 9), ("same-views-imagenet", 3)])
