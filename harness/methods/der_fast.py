@@ -1,7 +1,5 @@
 """Our own method: DER in which each new extractor trains alone, so that a step costs the same in every task."""
 
-import functools
-
 import numpy as np
 import torch
 from pydantic import NonNegativeFloat
@@ -24,6 +22,7 @@ class FastDER(Method):
     recipe = "der-fast"
     capturable = True
     model: ExpandableNetwork
+    log_shares: Tensor  # of each class in the task's training set
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -35,6 +34,7 @@ class FastDER(Method):
             model.add_extractor()
         self.head = nn.Linear(model.dim, task.seen_classes, bias=False)  # these two see the new extractor alone
         self.aux = nn.Linear(model.dim, task.new_classes + 1, bias=False)
+        self.register_buffer("log_shares", torch.zeros(task.seen_classes))
 
         # The old classes keep their weights on the old extractors. The rest is zero until the new one has trained.
         classifier = nn.Linear(model.total_dim, task.seen_classes, bias=False)
@@ -47,12 +47,12 @@ class FastDER(Method):
     def stages(self, task: Task, data: TaskData) -> Phases:
         model = self.model
         shares = data.class_counts(data.samples) / len(data.samples)
-        log_shares = torch.from_numpy(np.log(shares, dtype=np.float32)).to(self.head.weight.device)
+        self.log_shares.copy_(torch.from_numpy(np.log(shares, dtype=np.float32)))
         yield Stage(
             "train",
             data.samples,
             [model.newest, self.head, *([self.aux] if task.index else [])],
-            functools.partial(self.train_losses, log_shares=log_shares),
+            self.train_losses,
             self.schedule(),
             capturable=self.capturable,
         )
@@ -71,10 +71,10 @@ class FastDER(Method):
             )
         yield Herd(embed=model.newest)
 
-    def train_losses(self, batch: Batch, log_shares: Tensor) -> Losses:
-        """Adding `log_shares` [classes] spares the head from learning that the old classes are rare."""
+    def train_losses(self, batch: Batch) -> Losses:
+        """Adding `log_shares` spares the head from learning that the old classes are rare."""
         features = self.model.newest(batch.images)
-        losses = {"ce": batch.cross_entropy(self.head(features) + log_shares, batch.labels)}
+        losses = {"ce": batch.cross_entropy(self.head(features) + self.log_shares, batch.labels)}
         if self.task.index:
             losses["aux"] = batch.cross_entropy(self.aux(features), auxiliary_targets(batch.labels, batch.old_classes))
         return losses

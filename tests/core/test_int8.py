@@ -121,7 +121,7 @@ def test_only_training_stages_run_in_int8_and_the_results_say_so(tmp_path):
         runs = [harness.run("demo", tmp_path / name, TINY | SHORT | keys) for name, keys in others.items()]
         return used, [results["frozen_precision"] for results in runs]
 
-    assert on_ranks(1, without_pages, watched) == [({"train", "view_bank"}, ["same", "same", "int8"])]
+    assert on_ranks(1, without_pages, watched) == [({"setup", "train", "view_bank"}, ["same", "same", "int8"])]
     exact, rounded = ([line["loss"] for line in logged(tmp_path / name) if line["task"]] for name in "ac")
     assert rounded[0] != exact[0] and rounded[0] == pytest.approx(exact[0], rel=0.01)
 

@@ -97,7 +97,8 @@ def test_steps_through_deepspeed_equal_plain_pytorch(zero_stage):
     """Gradients here are far above the norm of 1 that DeepSpeed clips to unless told not to."""
 
     def both():
-        executor = new_executor(load_config("demo", TINY | {"engine.zero_stage": zero_stage}))
+        keys = {"engine.zero_stage": zero_stage, "train.frozen_precision": "same"}
+        executor = new_executor(load_config("demo", TINY | keys))
         trainer = third_task(executor, BATCHES["mixed"])
         method, plain = trainer.method, PlainDER(executor.config)
         parts = method.model.extractors, method.model.classifier, method.heads["projector"]

@@ -20,6 +20,7 @@ from tests.pretrained.material import needs_weights
 from tests.support import TINY, assert_same_run, logged, on_ranks, run_interrupted, run_tiny
 
 BRIEF = {"protocol.classes": 4, "data.train_per_class": 4, "data.test_per_class": 2, "protocol.memory": 8}
+BRIEF |= {"train.frozen_precision": "same", "train.classifier_views": 0}  # so that every stage has frozen work
 BRIEF |= {"stages.balance.epochs": 1, "model.blocks": 1}
 COMPILED = TINY | BRIEF | {"engine.compile": True}
 

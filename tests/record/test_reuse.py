@@ -30,7 +30,8 @@ def reused_and_same(old, root, overrides, base=SMALL):
 OTHER_SCHEDULE = {
     **{"epochs": 2, "drop_last": True, "optimizer": "adamw", "lr": 0.003, "momentum": 0.5, "weight_decay": 0.01},
     **{"clip": 0.5, "warmup": 1, "warmup_from": 0.001, "decay": "milestones", "milestones": [1]},
-    **{"milestone_factor": 0.5, "final_lr": 0.0001},
+    **{"milestone_factor": 0.5, "final_lr": 0.0001, "nesterov": True, "label_smoothing": 0.1},
+    **{"muon_rest": "adam", "muon_factor": 2, "muon_momentum": 0.5, "muon_weight_decay": 0.1},
 }
 OTHER_BALANCE = {f"stages.balance.{key}": value for key, value in (OTHER_SCHEDULE | {"batch_size": 5}).items()}
 FLOOR = {"train.min_steps": 25, "train.short_lr": 0.05, "train.short_stages": ["balance"]}
@@ -45,6 +46,7 @@ CASES = {
     "delta": ({"method.delta": 2, "method.alpha_decay": True}, 1, None),
     "balanced stage": (OTHER_BALANCE, 1, None),
     "floor": (FLOOR, 1, None),
+    "frozen path": ({"train.frozen_precision": "same", "train.classifier_views": 1}, 1, None),
     "memory": ({"protocol.memory": 8}, 0, "train"),
     "memory, later": ({"protocol.memory_per_class": 6}, 1, "both"),
     "another recipe": ({"method": "der-two-view", "method.lambda1": 0.9, "method.feature_adjustment": True}, 1, None),
@@ -63,6 +65,7 @@ def test_a_harmless_key_changes_no_bit(originals, tmp_path, case):
 def test_every_harmless_key_has_its_case():
     assert set(OTHER_SCHEDULE) | {"batch_size"} == set(Schedule.model_fields)
     tried = {key for overrides, *_ in CASES.values() for key in overrides} | {"protocol.order", "method.balance"}
+    tried |= {"method.aux_weight"}  # in the test of each known class
     late = {key for keys in prefix.KNOWN.values() for key in keys}
     assert {*prefix.CLASS_KEYS, *prefix.MEMORY_KEYS, *prefix.FLOOR_KEYS, *late} <= tried
 
@@ -97,6 +100,7 @@ def test_each_known_class_ignores_later_tasks_and_its_late_keys(tmp_path, name):
     method |= {"method.heads": 2, "method.patch": 4, "model.blocks": 1} if "dytox" in name else {}
     method |= {"method.lambda1": 0.5} if name == "der:PyCILDER" else {}
     late = {"method.lambda2": 0.1, "method.aux": name != "der:PyCILDER", "method.delta": 3, "method.alpha_decay": True}
+    late |= {"method.aux_weight": 0.5, "train.frozen_precision": "same", "train.classifier_views": 1}
     changed = {key: value for key, value in late.items() if key in prefix.KNOWN[name]}
     changed |= {f"stages.{stage}.lr": 0.004 for stage in load_config("demo", method).stages.keys() - {"first", "gate"}}
     base = {key: value for key, value in SMALL.items() if not key.startswith("stages.")}
