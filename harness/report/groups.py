@@ -12,6 +12,8 @@ from sharding.errors import InputError, suggestion
 
 T = TypeVar("T")
 REPEATS = ("protocol.order", "seed")
+# These can differ between two runs that both follow their recipe: by the data, the device, or the release.
+NOT_OF_THE_RECIPE = ("data", "tasks", "train.frozen_precision", "train.classifier_views")
 
 
 @dataclass(frozen=True)
@@ -127,9 +129,7 @@ def labels(groups: Sequence[Group], chosen: Sequence[str] = (), elsewhere: Seque
     for siblings in grouped(firsts, lambda run: run.config.method.name):
         changed = [key for key in dict.fromkeys(key for run in siblings for key in run.changed) if key not in REPEATS]
         by_preset = grouped(siblings, lambda run: run.config.preset)
-        data = [
-            key for key in ("data", "tasks", "train.frozen_precision") if any(varies(key, runs) for runs in by_preset)
-        ]
+        data = [key for key in NOT_OF_THE_RECIPE if any(varies(key, runs) for runs in by_preset)]
         others = [key for key in siblings[0].values if key in changed and varies(key)] + data
         others += [key for key in changed if key not in others and varies(key)]
         keys[siblings[0].config.method.name] = [key for key in dict.fromkeys(leading + others) if key not in elsewhere]

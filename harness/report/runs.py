@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from harness.config import Config, experiment_settings, flatten, load_config
+from harness.config.begun import with_frozen_path_of
 from harness.storage.entries import entries
 from harness.storage.folder import ANALYSIS, read_config, recorded_results
 from harness.studies.labels import RowLabel, digest, read_listings
@@ -62,8 +63,12 @@ class Run:
         config, method = self.config, {"method": self.config.method.name}
         if backbone := self.results.get("backbone"):  # with its inputs as recorded, so that it is not looked up
             method |= {"model.backbone": backbone["name"], **backbone["inputs"]}
-        own, usual = experiment_settings(config), experiment_settings(load_config(config.preset, method))
-        scaled = experiment_settings(load_config(config.preset, method | {"train.epochs": config.train.epochs}))
+
+        def recipe_with(keys: dict[str, Any]) -> dict[str, Any]:
+            return experiment_settings(with_frozen_path_of(load_config(config.preset, keys), config))
+
+        own, usual = experiment_settings(config), recipe_with(method)
+        scaled = recipe_with(method | {"train.epochs": config.train.epochs})
         del scaled["train.epochs"]  # it stands for all the schedules that follow from it
         if backbone:
             plain = load_config(config.preset, {"method": config.method.name})

@@ -154,7 +154,7 @@ def test_the_second_releases_work_goes_on_without_int8_or_fixed_views(second_rel
     assert_reused(tmp_path / "sweep", *sweep)
     assert "| Ours |" in today("report", tmp_path / "sweep", "--study", "study", "--print", "summary")
 
-    command = ["demo", *keys, "--out", tmp_path / "stopped"]
+    command = ["demo", *keys, "wandb.group=study", "--out", tmp_path / "stopped"]
     assert release.call(probes.stop_after, 9, command) == 9
     today(*command)
     assert_same(tmp_path / "stopped", release, whole)

@@ -88,3 +88,12 @@ def test_a_reference_must_name_one_row(tmp_path):
 def test_latex_has_true_minus_signs_and_wraps_a_long_verdict(runs):
     latex = as_latex(parts(runs, reference="der", metrics=["last", "forgetting"])["differences"])
     assert latex.startswith(r"\begin{tabular}{lrrrp{4cm}}") and "ucir & $-$5.50 {[}$-$6.74, $-$4.26{]} &" in latex
+
+
+def test_runs_share_a_mean_only_if_their_frozen_extractors_ran_in_the_same_precision(tmp_path):
+    older = {"train.frozen_precision": None, "train.classifier_views": None}
+    invent_run(tmp_path / "older", [10.0], {"seed": 1, **older})
+    invent_run(tmp_path / "gpu", [20.0], {"seed": 2}, frozen_precision="same")
+    invent_run(tmp_path / "cpu", [70.0], {"seed": 3}, frozen_precision="int8")
+    rows = parts(tmp_path, metrics=["last"])["summary"].texts()
+    assert {("int8" in row[0], row[1]) for row in rows} == {(True, "70.00"), (False, "15.00 ± 7.07")}
