@@ -1,8 +1,7 @@
-about: der-fast against DER and the paper's method on all 100 classes, in accuracy and in time
+about: der-fast against DER on all 100 classes, in accuracy and in time
 presets: [cifar100-small]
 orders: [der-1]
 rows:
   DER: {method: der}
-  The paper's method: {method: der-contrastive}
   der-fast: {method: der-fast}
   der-fast, 3 epochs: {method: der-fast, train.epochs: 3}

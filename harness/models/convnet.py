@@ -33,7 +33,7 @@ class Whitening(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         images = F.pad(images, (0, 1, 0, 1))  # so that the size stays even
-        return self.norm(F.conv2d(images, self.filters, stride=self.stride)).relu_()
+        return self.norm(F.conv2d(images, self.filters.to(images.dtype), stride=self.stride)).relu_()
 
 
 def _pairs(x: Tensor, dim: int) -> tuple[Tensor, ...]:

@@ -144,7 +144,12 @@ def build_optimizer(trained: Trained, schedule: Schedule, capturable: bool = Fal
     """`in_bf16` lets Muon orthogonalise in that precision."""
     groups = _groups(trained, schedule, schedule.optimizer)
     if schedule.has_own_optimizer:
-        return load_object(schedule.optimizer)(groups, lr=schedule.lr)
+        optimizer = load_object(schedule.optimizer)(groups, lr=schedule.lr)
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"it gives a {type(optimizer).__name__}")
+        for group in optimizer.param_groups:  # it may have made groups of its own, at other rates
+            group["factor"] = float(group["lr"]) / schedule.lr
+        return optimizer
     if schedule.optimizer != "muon":
         return _from_pytorch(schedule.optimizer, groups, schedule, capturable)
     others = _groups(trained, schedule, schedule.muon_rest)
@@ -172,8 +177,6 @@ def check_optimizer(trained: Trained, schedule: Schedule, zero_stage: int) -> No
         }
         try:
             optimizer = build_optimizer(Trained(stand_ins, (), {}, ()), schedule)
-            if not isinstance(optimizer, Optimizer):
-                raise TypeError(f"it gives a {type(optimizer).__name__}")
             for parameter in stand_ins.values():
                 parameter.grad = torch.randn_like(parameter)
             optimizer.step()

@@ -109,7 +109,7 @@ class Step:
         if batch.label_smoothing and not batch.has_smoothed and self.stage.name == "train":
             raise InputError(
                 f"train.label_smoothing would change nothing: the losses of {type(self.method).__name__} call neither "
-                "batch.cross_entropy nor batch.smoothed. Leave the key out."
+                "batch.cross_entropy nor batch.smoothed. Set it to 0."
             )
         if named.keys() == {"loss"}:
             return {"loss": total}

@@ -89,6 +89,18 @@ def test_adam_couples_its_decay_and_nesterov_looks_ahead():
     assert (moved(), moved(nesterov=True)) == pytest.approx((-0.025, -0.025 * 1.9), abs=1e-6)
 
 
+def halved_for_vectors(groups, lr):
+    weights = [weight for group in groups for weight in group["params"]]
+    return torch.optim.SGD([{"params": [own], "lr": lr if own.dim() > 1 else lr / 2} for own in weights])
+
+
+def test_a_users_own_groups_keep_their_share_of_the_rate():
+    parameters = {"matrix": nn.Parameter(torch.ones(2, 2)), "bias": nn.Parameter(torch.ones(2))}
+    schedule = load_config("demo", {"train.optimizer": halved_for_vectors}).schedule()
+    optimizer = build_optimizer(Trained(parameters, (), {}, ()), schedule)
+    assert [group["factor"] for group in optimizer.param_groups] == [1, 0.5]
+
+
 def test_a_linear_decay_runs_from_the_end_of_warm_up_to_the_final_rate():
     schedule = Schedule(epochs=5, warmup=1, warmup_from=0, lr=1, final_lr=0.2, decay="linear")
     assert [learning_rate(schedule, step, 2) for step in (1, 2, 6, 9)] == pytest.approx([0.5, 1, 0.6, 0.3])

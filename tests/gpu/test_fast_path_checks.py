@@ -130,7 +130,7 @@ def test_no_method_is_compiled_again_after_its_third_task(tmp_path):
             settings = {f"stages.{stage}.epochs": 1 for stage in stages} | {"train.epochs": 1}
             settings |= {f"stages.{stage}.batch_size": 4 for stage in stages} | {"train.batch_size": 4}
             settings |= {"method": name, "protocol.classes": 10, "data.train_per_class": 2, "protocol.memory": 10}
-            settings |= {"data.test_per_class": 1, "model.blocks": 1}
+            settings |= {"data.test_per_class": 1, "model.blocks": 1, "train.frozen_precision": "same"}
             settings |= {"seed": {"method.experts": 2}, "tpcil": {"method.edges": 2}}.get(name, {})
             assert run_with_warnings(tmp_path / name, TINY | {"engine.compile": True} | settings) == ({}, [])
         return graphs, calls
