@@ -103,7 +103,7 @@ def _stage_forecast(method: Method, index: int, stage: Stage) -> StageForecast:
         bank_views=bank_views,
         bank_bytes=bank_views * sum(getattr(part, "dim", 0) for part in stage.frozen) * BYTES_PER_VALUE,
         takes_int8=stage_takes_int8(method.config, stage.frozen),
-        classifier_views=0 if stage.reads_images else stage.view_bank,
+        classifier_views=stage.view_bank if stage.classifier_only else 0,
     )
 
 

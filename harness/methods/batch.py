@@ -38,7 +38,7 @@ class Batch:
     Every rank knows all ranks' labels from the plan, so nothing here waits for the device or for a row count.
     """
 
-    images: Tensor  # [rows, 3, S, S], normalised. S is 0 where a `classifier_only` stage looks its features up
+    images: Tensor  # [rows, 3, S, S], normalised. S is 0 in a stage with a view bank and `needs_images=False`
     views: int
     old_classes: int
     rank_labels: list[NDArray[np.int64]]  # the labels of each rank's rows

@@ -60,6 +60,7 @@ class BEEF(Replay):
                 schedule,
                 frozen=frozen,
                 classifier_only=True,
+                needs_images=False,
             )
         with torch.no_grad():
             weight, bias = self.contribution()

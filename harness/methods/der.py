@@ -88,7 +88,8 @@ class DER(Expansion):
                 frozen=model.frozen_extractors(),
                 no_decay=[] if settings.alpha_decay else alpha,
                 capturable=self.capturable,
-                classifier_only=type(self).balance_losses is DER.balance_losses,
+                classifier_only=True,
+                needs_images=type(self).balance_losses is not DER.balance_losses,
             )
 
     def train_losses(self, batch: Batch) -> Losses:

@@ -67,7 +67,8 @@ class FastDER(Method):
                 self.config.schedule("balance"),
                 frozen=model.frozen_extractors(),
                 capturable=self.capturable,
-                classifier_only=type(self).balance_losses is FastDER.balance_losses,
+                classifier_only=True,
+                needs_images=type(self).balance_losses is not FastDER.balance_losses,
             )
         yield Herd(embed=model.newest)
 

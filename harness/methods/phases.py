@@ -38,12 +38,12 @@ class Stage:
     capturable: bool = False
     passes: int = 1  # of each view through the trained extractors, with gradients; only for the estimate of memory
     on_hand: Ids | None = None  # images that `batch.embed` may ask for in any step; every rank holds their pixels
-    # `losses` reads `batch.frozen` and never the images. `train.classifier_views` may then give it a view bank.
-    classifier_only: bool = False
+    classifier_only: bool = False  # it trains on `batch.frozen`, so `train.classifier_views` may give it a view bank
+    needs_images: bool = True  # False if `losses` never reads `batch.images`. With a view bank, none is then loaded
 
     @property
     def reads_images(self) -> bool:
-        return not (self.classifier_only and self.view_bank)
+        return self.needs_images or not (self.view_bank and self.frozen)
 
 
 @dataclass

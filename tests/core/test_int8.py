@@ -137,7 +137,7 @@ def test_int8_is_refused_for_another_network_and_auto_leaves_it_as_it_is(tmp_pat
 
 class ReadsImages(DER):
     def balance_losses(self, batch):
-        return {"ce": batch.cross_entropy(self.model(batch.images), batch.labels)}
+        return {"ce": batch.cross_entropy(self.model(batch.images) / self.settings.delta, batch.labels)}
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ class ReadsImages(DER):
         ("cifar100-mini", {"method": "mcg"}, 4),
         ("cifar100-mini", {"train.classifier_views": 0}, 0),
         ("cifar100-mini", {"stages.balance.epochs": 4}, 0),  # a bank would save nothing
-        ("cifar100-mini", {"method": ReadsImages}, 0),
+        ("cifar100-mini", {"method": ReadsImages}, 4),
         ("custom", {"data.path": "demo"}, 4),
     ],
 )
@@ -159,6 +159,14 @@ def test_a_classifier_gets_fixed_views_except_in_a_published_recipe_at_full_leng
     stages = forecast(config, planned_benchmark(config)).stages
     assert {stage.bank_views / stage.images for stage in stages if stage.name in ("balance", "fuse")} == {views}
     assert not any(stage.bank_views for stage in stages if stage.name in ("train", "gate"))
+
+
+def test_a_subclass_that_reads_the_images_gets_the_views_that_its_parent_looks_up(tmp_path):
+    keys = SHORT | {"train.frozen_precision": "same"}
+    run_tiny(tmp_path / "parent", keys)
+    run_tiny(tmp_path / "child", keys | {"method": f"{__file__}:ReadsImages"})
+    parent, child = ([line["loss"] for line in logged(tmp_path / name)] for name in ("parent", "child"))
+    assert child == pytest.approx(parent, abs=1e-3)
 
 
 def test_a_classifier_with_fixed_views_reads_each_image_once_however_long_it_trains(tmp_path):
