@@ -1,11 +1,26 @@
-"""Output that nobody reads any more must not end a run: a pipe has closed, or the terminal has gone."""
+"""Printing safely: users' text cannot command the terminal, and a reader that has gone cannot end a run."""
 
 import errno
 import os
+import shlex
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, so that a user's names cannot break a line or command the terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def command(*words: object) -> str:
+    """A command for a message, quoted so that it can be pasted into a shell."""
+    return shlex.join(map(str, words))
 
 
 class _Outliving:

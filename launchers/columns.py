@@ -2,10 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-
-def printable(text: str) -> str:
-    """With control characters spelled out, so that a user's names cannot break a line or command the terminal."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+from harness.terminal import printable
 
 
 def print_table(

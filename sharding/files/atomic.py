@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,18 +15,29 @@ PARTIAL = ".partial"
 
 
 @contextmanager
-def atomically(path: Path) -> Iterator[Path]:
-    """A file or folder to make, which becomes `path` if the block succeeds. The caller keeps other writers away."""
-    partial = path.with_name(f".{path.name}{PARTIAL}")
+def atomically(path: Path, shared: bool = False) -> Iterator[Path]:
+    """A file or folder to make, which becomes `path` if the block succeeds.
+
+    The caller keeps other writers away, and what a killed one left is removed. If `shared`, there may be others: each
+    writes under a name of its own, and the last to finish wins.
+    """
+    own = f".{secrets.token_hex(4)}" if shared else ""
+    partial = path.with_name(f".{path.name}{own}{PARTIAL}")
+    remove(partial)
     try:
         yield partial
         _sync(partial)  # a quota on a network disk may show only here
         partial.replace(path)
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.unlink(missing_ok=True)
+        remove(partial)
     with suppress(OSError):  # some file systems cannot sync a folder
         _sync(path.parent)
+
+
+def remove(path: Path) -> None:
+    """A file or a folder, if it is there."""
+    shutil.rmtree(path, ignore_errors=True)
+    path.unlink(missing_ok=True)
 
 
 def _sync(path: Path) -> None:
@@ -65,8 +77,8 @@ def make_folder(folder: Path, remedy: str) -> None:
         raise InputError(f"Cannot make the folder {folder}: {error.strerror}. {remedy}") from None
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    with writing(path), atomically(path) as partial:
+def write_atomically(path: Path, content: bytes, shared: bool = False) -> None:
+    with writing(path), atomically(path, shared) as partial:
         partial.write_bytes(content)
 
 
