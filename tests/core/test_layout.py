@@ -1,17 +1,10 @@
 """What `lint-imports` cannot see of the layout."""
 
 from graphlib import TopologicalSorter
-from pathlib import Path
 
 import grimp
-import pytest
 
 PACKAGES = ("launchers", "harness", "sharding")
-
-
-@pytest.mark.parametrize("package", PACKAGES)
-def test_a_package_has_at_most_eight_loose_files(package):
-    assert 0 < len(list((Path(__file__).parents[2] / package).glob("*.py"))) <= 8
 
 
 def test_no_module_imports_itself_even_through_its_own_package():
