@@ -3,19 +3,46 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from harness.report import evaluations, figures, tables
+from harness.report import figures, tables
 from harness.report.charts import Chart
-from harness.report.choices import Choices
 from harness.report.formats import Table
-from harness.report.groups import Group, config_keys, counted_noun, group_runs, grouped, values_of
-from harness.report.naming import name_lines, name_rows
-from harness.report.reference import differences, find_references
+from harness.report.groups import (
+    Group,
+    config_keys,
+    counted_noun,
+    group_runs,
+    grouped,
+    name_lines,
+    name_rows,
+    values_of,
+)
 from harness.report.runs import HEADLINE, Run, of_study
+from harness.report.tables import differences, find_references
 from harness.storage.evaluations import read_evaluations
 from sharding.errors import InputError, suggestion
 
 MOST_DETAILED_RUNS = 8
+EVALUATION_TILES = {"Top-1": "accuracy", "Top-5": "accuracy_top5", "Nearest exemplar mean": "nearest_mean_accuracy"}
 TILES = ("avg", "last", "forgetting", "bwt", "fwt", "params_millions", "minutes")
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What a user asked of a report."""
+
+    rows: Sequence[str] = ()  # config keys
+    columns: Sequence[str] = ()  # config keys
+    metrics: Sequence[str] = ()
+    reference: str | None = None  # the row that the others are compared with
+    study: str | None = None  # the only one whose runs are shown
+    sort: str | None = None  # the metric that ranks the rows
+    comparison_only: bool = False  # without a section on each run
+
+    @property
+    def compares(self) -> bool:
+        """Whether a comparison is wanted even of a single run."""
+        named = self.reference is not None or self.study is not None
+        return bool(named or self.rows or self.columns or self.comparison_only)
 
 
 @dataclass
@@ -55,12 +82,12 @@ def _warnings(runs: Sequence[Run]) -> list[Section]:
 def _evaluations(run: Run) -> Iterator[Section]:
     for name, found in read_evaluations(run.folder).items():
         yield Section(
-            evaluations.title(found),
+            f"Evaluation after task {found['task'] + 1} of {found['tasks']}, counted from 1",
             f"{name}-",
             f"Scored on {found['scored_on']}.",
-            tiles=evaluations.tiles(found),
-            tables=[evaluations.by_class(found)],
-            charts=[evaluations.confusion(found)],
+            tiles=[(tile, f"{found[key]:.2f}") for tile, key in EVALUATION_TILES.items() if found[key] is not None],
+            tables=[tables.by_class(found)],
+            charts=[figures.confusion(found)],
         )
 
 

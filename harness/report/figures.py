@@ -1,20 +1,21 @@
 """The report's figures of accuracy, losses and time, and those of `cil analyze`."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import accumulate, groupby
+from typing import Any
 
 import numpy as np
 
-from harness.report.charts import COLOURS, Bars, Chart, Dots, Heat, Lines, Series
+from harness.report.charts import COLOURS, Bars, Chart, Dots, Heat, Lines, Panels, Series
 from harness.report.groups import REPEATS, Group, Mean, counted_noun, experiment_apart_from, grouped, labels, shown
-from harness.report.panels import Panels
 from harness.report.runs import Run
 from harness.report.tables import title
 from harness.storage.folder import read_metrics
 from harness.studies.published import der_curve
 
 MOST_CURVES = 48
+MOST_CELLS = 100  # on a side of a confusion matrix. Beyond that, neighbouring classes share a cell.
 LOSS_POINTS = 400
 NOT_LOSSES = ("task", "stage", "step", "lr", "images_per_second", "seconds_left", "data_wait")
 TIME_UNITS = (("Hours", 3600, 7200), ("Minutes", 60, 300), ("Seconds", 1, 0))  # name, seconds, used above this total
@@ -195,3 +196,21 @@ def analyses_of_run(run: Run) -> Iterator[Chart]:
         series = [Series(f"{names[own['class']]} ({own['task'] + 1})", own["x"], own["y"]) for own in classes]
         caption = "The latest model's features of held-out images, by class and its task (the paper's Fig. 7)."
         yield Lines("tsne", "t-SNE", caption, "", "", series, "scattered")
+
+
+def confusion(found: Mapping[str, Any]) -> Heat:
+    """The confusion matrix that `cil eval` found."""
+    names = found["class_names"]
+    width = math.ceil(len(names) / MOST_CELLS)
+    labels = [name[:20] for name in names[::width]]
+    counts = np.zeros((len(labels), len(labels)))
+    for label, predicted, count in found["confusion"]:
+        counts[label // width, predicted // width] += count
+    with np.errstate(invalid="ignore"):  # a class with no images has an empty row
+        shares = 100 * counts / counts.sum(1, keepdims=True)
+    caption = "Percent of each class's images. Classes are in the order in which they were learned."
+    caption += f" A cell covers {width} of them." if width > 1 else ""
+    texts = [[f"{share:.0f}" for share in row] for row in shares]
+    return Heat(
+        "confusion", "Confusion matrix", caption, "Predicted", "True", shares.tolist(), labels, labels, (0, 100), texts
+    )

@@ -7,8 +7,7 @@ import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from harness.report.groups import Mean
-from harness.report.pairs import Difference
+from harness.report.groups import Difference, Mean
 
 LONGEST_UNWRAPPED = 40  # characters of a LaTeX cell
 

@@ -1,5 +1,6 @@
-"""Which runs may share a mean: finished runs of one experiment, which differ only in class order and seed."""
+"""A report's rows: which runs share a mean, what each row is called, and the paired difference between two rows."""
 
+import math
 import re
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ T = TypeVar("T")
 REPEATS = ("protocol.order", "seed")
 # These can differ between two runs that both follow their recipe: by the data, the device, or the release.
 NOT_OF_THE_RECIPE = ("data", "tasks", "train.frozen_precision", "train.classifier_views")
+FEWEST_PAIRS = 3  # for a verdict: two differences that happen to agree give a narrow interval
+Pair = tuple[Run, Run]
 
 
 @dataclass(frozen=True)
@@ -141,3 +144,75 @@ def setting(run: Run, key: str) -> str:
     if key == "method.name":
         return value.rpartition("/")[2]  # a user's own method is stored with its whole path
     return value if key == "preset" else f"{key.removeprefix('method.')}={value}"
+
+
+def name_rows(groups: Sequence[Group], rows: Sequence[str] = (), columns: Sequence[str] = ()) -> None:
+    """For a table with one line for each group. Keys chosen as `rows` are shown in place of a study's labels."""
+    described = labels(groups, [*rows, *columns])
+    _set(groups, described, described if rows else _study_labels(groups, described, ()))
+
+
+def name_lines(groups: Sequence[Group], rows: Sequence[str], columns: Sequence[str]) -> None:
+    """For a table in which groups that differ only in `columns` share a line."""
+    described = labels(groups, rows, columns)
+    given = described if rows else _study_labels(groups, described, columns)
+    splits_lines = len(set(given)) > len(set(described))  # as labels such as "Memory 500" do, by protocol.memory
+    _set(groups, described, described if splits_lines else given)
+
+
+def _set(groups: Sequence[Group], described: Sequence[str], shown: Sequence[str]) -> None:
+    for group, settings, label in zip(groups, described, shown, strict=True):
+        group.settings, group.label = settings, label
+
+
+def _study_labels(groups: Sequence[Group], described: Sequence[str], elsewhere: Sequence[str]) -> list[str]:
+    """Experiments that have the same label also get the settings in which they differ."""
+    names = {group: " / ".join(group.study_labels) or text for group, text in zip(groups, described, strict=True)}
+    for namesakes in grouped(groups, names.__getitem__):
+        details = labels(namesakes, elsewhere=elsewhere)
+        if len(set(details)) > 1:
+            names |= {group: f"{names[group]} ({own})" for group, own in zip(namesakes, details, strict=True)}
+    return list(names.values())
+
+
+@dataclass(frozen=True)
+class Difference:
+    value: float
+    interval: tuple[float, float] | None  # 95 %; one pair has none
+    pairs: int
+    digits: int
+
+    def __str__(self) -> str:
+        value, *ends = (f"{number:+z.{self.digits}f}" for number in (self.value, *(self.interval or ())))
+        return f"{value} [{', '.join(ends)}]" if ends else value
+
+    @property
+    def verdict(self) -> str:
+        if self.interval and self.pairs >= FEWEST_PAIRS:
+            low, high = self.interval
+            if low > 0:
+                return "higher"
+            if high < 0:
+                return "lower"
+            if low == high:
+                return "equal"
+        return "too few pairs to tell"
+
+
+def paired(group: Group, reference: Group) -> list[Pair]:
+    theirs = {values_of(run, REPEATS): run for run in reference.counted}
+    return [(run, theirs[repeat]) for run in group.counted if (repeat := values_of(run, REPEATS)) in theirs]
+
+
+def difference(pairs: Sequence[Pair], metric: str) -> Difference | None:
+    """mean(d) ± t(0.975, n - 1) · stdev(d) / √n, if every run has the figure, so that the number of pairs holds."""
+    from scipy.special import stdtrit  # here, so that a run's own page does not pay for the import
+
+    if not pairs or any(metric not in run.metrics for pair in pairs for run in pair):
+        return None
+    gaps = [ours.metrics[metric] - theirs.metrics[metric] for ours, theirs in pairs]
+    mean, count = fmean(gaps), len(gaps)
+    if count == 1:
+        return Difference(mean, None, count, digits_of(metric))
+    margin = float(stdtrit(count - 1, 0.975)) * stdev(gaps) / math.sqrt(count)
+    return Difference(mean, (mean - margin, mean + margin), count, digits_of(metric))

@@ -1,7 +1,8 @@
-"""Write a report: its page, and on request each table and figure as files."""
+"""Write a report: its page, each table and figure as files, or its tables as Markdown for a terminal."""
 
 import base64
 import os
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -9,12 +10,11 @@ import jinja2
 from markupsafe import Markup
 
 from harness.report.charts import Chart, render
-from harness.report.choices import Choices
-from harness.report.contents import Contents, contents
-from harness.report.formats import FORMATS, Table
+from harness.report.contents import Choices, Contents, contents
+from harness.report.formats import FORMATS, Table, as_markdown, markdown_text
 from harness.report.runs import find_runs
 from harness.version import __version__
-from sharding.errors import InputError
+from sharding.errors import InputError, suggestion
 from sharding.files.atomic import make_folder, write_atomically
 
 PathLike = str | os.PathLike[str]
@@ -96,3 +96,23 @@ def figure_images(folder: PathLike) -> dict[str, bytes]:
     """The figures of a folder's page as PNG files' contents, by name."""
     sections = read_report([folder], Choices()).sections
     return {f"{section.prefix}{chart.name}": render(chart, "png") for section in sections for chart in section.charts}
+
+
+def _paragraph(text: str) -> str:
+    """It may start with a user's label, which must not make it a heading or a list."""
+    return re.sub(r"^(\d*)([#+.)-])", r"\1\\\2", markdown_text(text).strip())
+
+
+def printed_tables(report: Contents, names: Sequence[str]) -> str:
+    """Each table with its caption. `summary` names that of every protocol, and `2-demo-summary` only one."""
+    known = [(section, table) for section in report.sections if not section.folded for table in section.tables]
+    blocks = []
+    for name in names:
+        found = [(section, table) for section, table in known if name in (table.name, section.prefix + table.name)]
+        if not found:
+            advice = suggestion(name, {table.name for _, table in known})
+            raise InputError(f"This report has no table {name!r} to print. {advice}")
+        for section, table in found:
+            subject = f"{section.subject}." if section.subject else ""
+            blocks += [as_markdown(table).rstrip(), _paragraph(f"{subject} {table.caption}")]
+    return "\n\n".join(filter(None, [*blocks, _paragraph(report.text)]))

@@ -1,14 +1,30 @@
 """The report's tables."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import accumulate
+from pathlib import Path
+from typing import Any
 
 from harness.report.formats import Cell, Figure, Labelled, Table
-from harness.report.groups import REPEATS, Group, Mean, counted_noun, natural, setting, shown
+from harness.report.groups import (
+    FEWEST_PAIRS,
+    REPEATS,
+    Difference,
+    Group,
+    Mean,
+    counted_noun,
+    difference,
+    grouped,
+    natural,
+    paired,
+    setting,
+    shown,
+)
 from harness.report.runs import Run
 from harness.studies.published import Published, published_figures
+from sharding.errors import InputError
 
 TITLES = {
     "avg": "Avg",
@@ -26,6 +42,8 @@ TITLES = {
 LEADERBOARD = ("avg", "last", "forgetting", "params_millions", "minutes")
 LOWER_IS_BETTER = ("forgetting", "params_millions", "minutes")
 SPREAD = "Mean ± sample standard deviation over the finished runs, which differ only in class order and seed."
+DIFFERENCES = ("avg", "last")
+MOST_NAMED = 40
 
 
 def title(metric: str) -> str:
@@ -188,3 +206,74 @@ def ranked(groups: Sequence[Group], metric: str | None) -> list[Group]:
     sign = 1 if metric in LOWER_IS_BETTER else -1
     scores = {group: sign * mean.value for group in ordered if (mean := group.mean(metric))}
     return sorted(ordered, key=lambda group: scores.get(group, math.inf))
+
+
+def find_references(protocols: Sequence[Sequence[Group]], name: str) -> list[Group | None]:
+    """Each protocol's row of that name. Of the ways to name a row, the first that fits anywhere holds for all."""
+    ways: list[Callable[[Group], bool]] = [
+        lambda group: name == group.label,
+        lambda group: name in group.study_labels,
+        lambda group: name == group.settings,
+        lambda group: name == group.first.config.method.name,
+        lambda group: any(name == run.name or Path(name).resolve() == run.folder.resolve() for run in group.runs),
+    ]
+    for fits in ways:
+        found = [list(filter(fits, groups)) for groups in protocols]
+        for groups in found:
+            if len(groups) > 1:
+                raise InputError(f"--reference {name!r} fits {len(groups)} rows. {_choices(groups)}")
+        if any(found):
+            return [groups[0] if groups else None for groups in found]
+    every = [group for groups in protocols for group in groups]
+    raise InputError(f"The report has no row {name!r} for --reference. {_choices(every)}")
+
+
+def _choices(groups: Sequence[Group]) -> str:
+    names = list(dict.fromkeys(repr(group.label) for group in groups))
+    more = ", ..." if len(names) > MOST_NAMED else ""
+    return f"Give the folder of one of its runs, or one of these: {', '.join(names[:MOST_NAMED])}{more}."
+
+
+def _verdict(found: dict[str, Difference | None]) -> str:
+    verdicts = {title(metric): gap.verdict for metric, gap in found.items() if gap}
+    alike = grouped(verdicts, verdicts.__getitem__)
+    if len(alike) == 1:
+        return verdicts[alike[0][0]]
+    return "; ".join(f"{', '.join(names)}: {verdicts[names[0]]}" for names in alike) or "no such figure"
+
+
+def differences(groups: Sequence[Group], reference: Group | None, name: str, metrics: Sequence[str]) -> Table:
+    metrics = list(dict.fromkeys(metrics or DIFFERENCES))
+    rows: list[list[Cell]] = []
+    for group in groups:
+        if group is not reference:
+            pairs = paired(group, reference) if reference else []
+            found = {metric: difference(pairs, metric) for metric in metrics}
+            rows.append([experiment(group), *found.values(), len(pairs), _verdict(found) if pairs else "no pairs"])
+    if reference is None:
+        caption = f"The reference {name} has no runs on this protocol."
+    elif not rows:
+        caption = f"This protocol has no row but the reference, {reference.label}."
+    else:
+        caption = (
+            f"Each row minus the reference ({reference.label}), over pairs of finished runs with the same class order "
+            "and seed: the mean and its 95 % interval (Student's t). The pairs are too few to tell which is higher "
+            f"if the interval includes 0, or if there are fewer than {FEWEST_PAIRS}."
+        )
+    header = ["Experiment", *(f"Δ {title(metric)}" for metric in metrics), "Pairs", "Verdict"]
+    return Table("differences", "Differences from the reference", header, rows, caption)
+
+
+def by_class(found: Mapping[str, Any]) -> Table:
+    """What `cil eval` found for each class."""
+    names, mistaken = found["class_names"], {}
+    for label, predicted, count in sorted(found["confusion"], key=lambda cell: cell[2]):
+        if label != predicted:
+            mistaken[label] = f"{names[predicted]} ({count})"
+    rows: list[list[Cell]] = [
+        [names[label], images, Figure(f"{accuracy:.2f}"), mistaken.get(label, "")]
+        for label, (images, accuracy) in enumerate(zip(found["class_images"], found["class_accuracy"], strict=True))
+        if images
+    ]
+    header = ["Class", "Images", "Accuracy", "Most often taken for"]
+    return Table("classes", "Accuracy of each class", header, rows, "In the order in which they were learned.")

@@ -142,7 +142,7 @@ def _config_on_rank(source: str, words: list[str]) -> Config:
 
 
 def _train(config: Config, out: Path, start_from: Path | None, overwrite: bool = False) -> None:
-    from launchers.tables import print_results
+    from launchers.summaries import print_results
 
     results = harness.run(config, out, start_from=start_from, overwrite=overwrite)
     if is_first_rank():

@@ -53,8 +53,7 @@ def sweep(
     from harness.config.files import dotted
     from harness.studies.study import is_study
     from launchers.sweeps import runner, trials
-    from launchers.sweeps.doubts import doubts
-    from launchers.sweeps.sweep_file import load_sweep
+    from launchers.sweeps.sweep_file import doubts, load_sweep
 
     place = runner.Placement(folder, resources, parallel, nproc, wait, check_data)
     file = None if is_study(source) else load_sweep(source)
@@ -62,8 +61,7 @@ def sweep(
     for doubt in doubts(file, fixed, agent or asked_by_agent) if file else ():
         log.warning(doubt)
     if asked_by_agent or (agent and not dry_run):
-        from launchers.sweeps.agent import run_agents
-        from launchers.sweeps.asked import run_asked_trial
+        from launchers.sweeps.agent import run_agents, run_asked_trial
 
         if file is None:
             raise InputError("A study lists its own runs, so it needs no agent. To track it, add wandb.mode=online.")

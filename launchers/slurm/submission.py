@@ -32,7 +32,7 @@ from launchers.slurm.gpus import TOTAL
 from launchers.slurm.jobs import JOB, Job, Queue, log_file
 from launchers.slurm.resources import Resources
 from launchers.slurm.submitit_adapter import Executor, require_slurm
-from launchers.tables import print_results
+from launchers.summaries import print_results
 from sharding.errors import InputError
 from sharding.files.atomic import atomically, write_atomically, writing
 from sharding.files.lock import live_holder

@@ -1,1 +1,1 @@
-"""Many runs from one sweep file or study: here (`local`), as SLURM jobs, or under W&B's `agent`."""
+"""Many runs from one sweep file or study: on this machine, as SLURM jobs, or under W&B's agent."""

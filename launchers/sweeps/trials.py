@@ -1,4 +1,4 @@
-"""A sweep's trials: their configs, and the folder that each runs in or has already run in."""
+"""A sweep's or a study's trials: their configs, and the folder that each runs in or has already run in."""
 
 import hashlib
 import json
@@ -17,11 +17,37 @@ from harness.config.files import Settings, dotted, shipped_names
 from harness.storage.folder import finished_results, read_config
 from harness.studies.labels import RowLabel
 from harness.studies.study import REPEATS, load_study
-from launchers.sweeps.grids import began_with_max
 from launchers.sweeps.sweep_file import SweepFile
 from sharding.errors import InputError
+from sharding.files.atomic import writing
+from sharding.files.records import Record
 
 log = logging.getLogger(__name__)
+GRIDS = Record("grids.json", 1, "Delete it, and a q_uniform grid that has begun also tries its max.")
+
+
+def _recorded(out: Path) -> list[str | None]:
+    return (GRIDS.read(out) or {}).get("as_in_wandb", [])
+
+
+def began_with_max(out: Path, group: str | None) -> bool:
+    """Whether the sweep has trials here, and they are from before sweeps recorded their grid."""
+    if group in _recorded(out):
+        return False
+    for file in (*out.glob("*/config.yaml"), *out.glob("*/slurm/config.yaml")):
+        with suppress(InputError):  # another program's folder
+            stored = read_config(file.parent) if file.parents[1] == out else stored_config(file)
+            if stored.wandb.group == group:
+                return True
+    return False
+
+
+def record_grid(out: Path, group: str | None) -> None:
+    """Call it before a trial starts."""
+    if group not in _recorded(out) and not began_with_max(out, group):
+        with writing(out):
+            out.mkdir(parents=True, exist_ok=True)
+        GRIDS.write(out, {"as_in_wandb": [*_recorded(out), group]})
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from markdown_it import MarkdownIt
 from PIL import Image
 
 from harness.config import load_config
-from harness.report.choices import Choices
+from harness.report.contents import Choices
 from harness.report.page import read_report
 from launchers.cli import app
 

@@ -6,7 +6,7 @@ from harness.config import load_config
 from harness.config.files import shipped_names
 from harness.studies.published import der_curve, published_figures
 from harness.studies.study import is_study, load_study
-from launchers.tables import print_results
+from launchers.summaries import print_results
 from sharding.errors import InputError
 from tests.reports.material import invented_results
 

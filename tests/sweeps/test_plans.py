@@ -19,13 +19,10 @@ from harness.report.runs import find_runs
 from harness.storage.folder import read_results
 from launchers.commands.sweep import _trial_arguments
 from launchers.sweeps import runner
-from launchers.sweeps.agent import server_sweep
-from launchers.sweeps.asked import asked_trial
-from launchers.sweeps.local import slot_variables
-from launchers.sweeps.parameter import Parameter
-from launchers.sweeps.runner import Placement
-from launchers.sweeps.sweep_file import load_sweep
-from launchers.sweeps.tables import print_outcome
+from launchers.sweeps.agent import asked_trial, server_sweep
+from launchers.sweeps.runner import Placement, slot_variables
+from launchers.sweeps.summary import print_outcome
+from launchers.sweeps.sweep_file import Parameter, load_sweep
 from launchers.sweeps.trials import study_trials, sweep_trials
 from sharding.errors import InputError
 from tests.support import TINY, cil, words

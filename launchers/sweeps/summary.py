@@ -1,0 +1,171 @@
+"""What `cil sweep` prints: the trials and their cost beforehand, and their results and the best setting afterwards."""
+
+import logging
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean, stdev
+
+from harness.config import Config
+from harness.experiment.forecast import Forecast
+from harness.experiment.results import code_hash
+from harness.reuse.choice import furthest
+from harness.reuse.earlier import runs_under, sweep_settings
+from harness.reuse.prefix import START, Classes, Position, parting
+from harness.storage.entries import entries
+from harness.storage.folder import finished_results, read_results
+from harness.tracking.history import History
+from launchers.columns import print_table, printable
+from launchers.sweeps.sweep_file import Metric
+from launchers.sweeps.trials import Trial, unfinished
+
+log = logging.getLogger(__name__)
+MOST_COMPARED = 20  # so that a grid of thousands is listed at once. It can only understate the saving.
+
+
+@dataclass(frozen=True)
+class Saving:
+    steps: int = 0
+    work: float = 0
+
+
+def _kind(config: Config) -> str:
+    return repr(sorted(sweep_settings(config).items()))
+
+
+def savings(trials: Sequence[Trial], forecasts: Mapping[Path, Forecast | None], out: Path) -> dict[Path, Saving]:
+    """For each trial that has not begun."""
+    earlier: dict[str, deque[tuple[Config, Classes]]] = defaultdict(lambda: deque(maxlen=MOST_COMPARED))
+    for run in runs_under(out):
+        if run.results.get("code_hash") == code_hash():
+            earlier[_kind(run.config)].append((run.config, run.classes[: len(run.results["step_accuracy"])]))
+    found = {}
+    for trial in unfinished(trials):
+        if (expected := forecasts[trial.folder]) is None:
+            continue
+        alike, outline = earlier[_kind(trial.config)], expected.outline
+        if not entries(trial.folder / "checkpoints"):
+            limits = [parting(*old, trial.config, expected.classes, outline).at for old in alike]
+            found[trial.folder] = _before(furthest(max(limits, default=START), outline), expected)
+        alike.append((trial.config, expected.classes))
+    return found
+
+
+def _before(position: Position, expected: Forecast) -> Saving:
+    stages = [stage for stage in expected.stages if (stage.task, stage.phase) < position]
+    return Saving(sum(stage.steps for stage in stages), sum(stage.work for stage in stages))
+
+
+@dataclass
+class Setting:
+    trials: int = 0
+    repeats: set[str] = field(default_factory=set)  # the seeds and orders of those that are scored
+    figures: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+
+
+def _final_value(folder: Path, name: str) -> float | None:
+    """As W&B's summary has it: the last one logged."""
+    values = [row[name] for _, row in History(folder).read() if isinstance(row.get(name), int | float)]
+    return values[-1] if values else None
+
+
+def _settings(trials: Sequence[Trial], name: str) -> dict[str, Setting]:
+    """Those with a finished trial that logs `name`, by label."""
+    settings: dict[str, Setting] = defaultdict(Setting)
+    for trial in trials:
+        setting = settings[trial.setting]
+        setting.trials += 1
+        if (results := finished_results(trial.folder)) and (score := _final_value(trial.folder, name)) is not None:
+            setting.repeats.add(repr((trial.config.seed, trial.config.protocol.order)))
+            for figure, value in {"avg": results["avg"], "last": results["last"], name: score}.items():
+                setting.figures[figure].append(value)
+    return {label: setting for label, setting in settings.items() if setting.repeats}
+
+
+def _mean(values: Sequence[float], form: str) -> str:
+    return f"{fmean(values):{form}}" + (f" ± {stdev(values):{form}}" if len(values) > 1 else "")
+
+
+def _print_means(ranked: dict[str, Setting], name: str) -> None:
+    forms = {name: ".4g"} | {"avg": ".2f", "last": ".2f"}
+    rows = [
+        [label, f"{len(own.repeats)} of {own.trials}", *(_mean(own.figures[key], form) for key, form in forms.items())]
+        for label, own in ranked.items()
+    ]
+    print("\nMean ± standard deviation over seeds and class orders")
+    print_table(["setting", "runs", *forms], rows, str.ljust)
+
+
+def print_ranking(trials: Sequence[Trial], metric: Metric | None) -> None:
+    """Without a metric, repeated settings are listed by `avg`, and none is named the best."""
+    splits = {results["evaluated_on"] for trial in trials if (results := finished_results(trial.folder))}
+    if not splits or not all(trial.setting for trial in trials):  # a study lists its runs, and searches nothing
+        return
+    by = metric or Metric(name="avg", goal="maximize")
+    if not (settings := _settings(trials, by.name)):
+        log.warning(f"No trial logs the sweep's metric, {by.name}. Name one such as avg, last or loss.")
+        return
+    # A setting that lacks some of another's repeats may only have been lucky in those that it has.
+    repeat_sets = {frozenset(own.repeats) for own in settings.values()}
+    partial = {label for label, own in settings.items() if any(own.repeats < other for other in repeat_sets)}
+    scores = {label: own.figures[by.name] for label, own in settings.items()}
+    sign = -1 if by.goal == "maximize" else 1
+    ranked = sorted(settings, key=lambda label: (label in partial, sign * fmean(scores[label])))
+    if any(own.trials > 1 for own in settings.values()):
+        _print_means({label: settings[label] for label in ranked}, by.name)
+    if not metric:
+        return
+    if len(splits) > 1:
+        log.warning("Some trials were scored on validation images and some on test images, so none is named the best.")
+        return
+    best = scores[ranked[0]]
+    over = f", the mean of {len(best)} runs" if len(best) > 1 else ""
+    print(f"Best by {by.name} ({by.goal}): {printable(ranked[0])}, with {fmean(best):.4g}{over}.")
+    if partial:
+        log.warning(f"{len(partial)} setting(s) lack seeds or orders that others have, and cannot be named the best.")
+    if len({frozenset(settings[label].repeats) for label in settings.keys() - partial}) > 1:
+        log.warning("The settings ran with different seeds or class orders, which may explain their differences.")
+    if splits == {"test"}:
+        log.warning("That choice is tuned on the test set. Add data.validation_per_class=N to hold images out.")
+
+
+def print_plan(trials: Sequence[Trial], forecasts: Mapping[Path, Forecast | None], out: Path) -> None:
+    """Work is in forward passes of one extractor over one image, which is what time goes with for a given network."""
+    rows, saved = [], savings(trials, forecasts, out)
+    for trial in trials:
+        expected = forecasts[trial.folder]
+        unfinished_state = "begun" if read_results(trial.folder) else "new"
+        state = "complete" if finished_results(trial.folder) else unfinished_state
+        cost = [f"{expected.steps:,}", f"{expected.work:,.0f}"] if expected else ["", ""]
+        reused = saved.get(trial.folder, Saving()).steps
+        rows.append([trial.label, state, *cost, f"{reused:,}" if reused else "", trial.folder.name])
+    print_table(["trial", "state", "steps", "work", "reused steps", "folder"], rows, str.ljust)
+    left = [forecasts[trial.folder] for trial in unfinished(trials)]
+    known = [expected for expected in left if expected]
+    steps, work = sum(expected.steps for expected in known), sum(expected.work for expected in known)
+    cost_left = f": {steps:,} steps, and the work of {work:,.0f} forward passes of one extractor" if known else ""
+    print(f"{len(trials)} trials, {len(left)} to run{cost_left}.")
+    if saved_steps := sum(saving.steps for saving in saved.values()):
+        saved_work = sum(saving.work for saving in saved.values())
+        print(f"In this order they reuse {saved_steps:,} of those steps, and save {saved_work / work:.0%} of the work.")
+        work -= saved_work
+
+    done = [(finished_results(folder), expected) for folder, expected in forecasts.items()]
+    timed = [(sum(results["seconds"].values()), expected.work) for results, expected in done if results and expected]
+    if timed and known:
+        hours = work * sum(seconds for seconds, _ in timed) / sum(work for _, work in timed) / 3600
+        print(f"At the speed of the finished trials that is {hours:.2f} hours, one at a time.")
+
+
+def print_outcome(trials: Sequence[Trial], states: Mapping[Path, str], metric: Metric | None) -> None:
+    rows = []
+    for trial in trials:
+        if results := finished_results(trial.folder):
+            figures = ["complete", f"{results['avg']:.2f}", f"{results['last']:.2f}", results["evaluated_on"]]
+        else:
+            figures = [states.get(trial.folder, "waiting"), "", "", ""]
+        rows.append([trial.label, *figures, trial.folder.name])
+    print()
+    print_table(["trial", "state", "avg", "last", "on", "folder"], rows, str.ljust)
+    print_ranking(trials, metric)
