@@ -38,7 +38,7 @@ def list_presets() -> None:
         print(titles.get(kind, kind.capitalize()))
         for name in shipped_names(kind):
             file = shipped(kind, name)
-            print(f"  {name:<22}{file.get('about') or file.get('description') or ''}")
+            print(f"  {name:<21} {file.get('about') or file.get('description') or ''}")
 
 
 def _print_version(asked: bool) -> None:

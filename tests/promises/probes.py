@@ -1,7 +1,6 @@
 """Functions that are sent to a process of the release, of today's code, or of both. Each imports the product itself."""
 
 import ast
-import importlib
 import inspect
 import json
 import pkgutil
@@ -49,72 +48,30 @@ def settings(choices):
     return [flatten(load_config(preset, overrides).as_dict()) for preset, overrides in choices]
 
 
-def signatures(paths):
-    """For each "module:name" that exists, its parameters as (name, kind, default), or None if it takes no call."""
-    found = {}
-    for path in paths:
-        module, _, name = path.partition(":")
-        try:
-            value = importlib.import_module(module)
-            for part in name.split("."):
-                value = getattr(value, part)
-        except (ImportError, AttributeError):
-            continue
-        found[path] = _parameters(value)
-    return found
+def unusable(shown):
+    """Those uses in `shown` that would fail: a name that is gone, or a call that it no longer takes."""
+    return [f"{owner}: {use}" for owner, uses in shown.items() for use in uses if not _is_usable(owner, use)]
 
 
-def _parameters(value):
+def _is_usable(path, use):
+    expression = ast.parse(use, mode="eval").body
+    name = use.partition("(")[0]
     try:
-        parameters = inspect.signature(value).parameters.values()
-    except (TypeError, ValueError):
-        return None
-
-    def default(parameter):
-        if parameter.default is parameter.empty:
-            return "required"
-        plain = isinstance(parameter.default, bool | int | float | str | None)
-        is_config_key = hasattr(value, "model_fields")  # whose default may change, if stored runs keep theirs
-        return repr(parameter.default) if plain and not is_config_key else "optional"
-
-    return [(parameter.name, parameter.kind.name, default(parameter)) for parameter in parameters]
+        owner = pkgutil.resolve_name(path)
+        if not isinstance(expression, ast.Call):
+            fields = [field for base in getattr(owner, "__mro__", ()) for field in inspect.get_annotations(base)]
+            return hasattr(owner, name) or name in fields
+        # The manual names each argument, so they may be passed by place or by name.
+        places = ["self"] * inspect.isclass(owner) + [argument.id for argument in expression.args]
+        signature = inspect.signature(getattr(owner, name))
+        signature.bind(*places)
+        signature.bind(**dict.fromkeys([*places, *(keyword.arg for keyword in expression.keywords)]))
+        return list(signature.parameters)[: len(places)] == places
+    except (ImportError, AttributeError, TypeError):
+        return False
 
 
 # For the release alone. It never changes, so they may reach into it.
-
-
-def public_names():
-    """Each public name of the promised modules, and of the classes in them, as "module:name"."""
-    modules = ["harness", "harness.losses", "harness.config", "harness.report"]
-    for package in ("harness.methods", "harness.models"):
-        inner = pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}.")
-        modules += [package, *(module.name for module in inner)]
-    paths = ["harness:__version__"]
-    for module in map(importlib.import_module, modules):
-        for name in getattr(module, "__all__", None) or _defined_in(module):
-            paths += [f"{module.__name__}:{path}" for path in _with_members(name, getattr(module, name))]
-    return paths
-
-
-def _defined_in(module):
-    names = []
-    for node in ast.parse(Path(module.__file__).read_text()).body:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            names.append(node.name)
-        elif isinstance(node, ast.Assign | ast.AnnAssign):
-            targets = [part for part in ast.walk(node) if isinstance(part, ast.Name)]
-            names += [
-                target.id for target in targets if isinstance(target.ctx, ast.Store) and target.id in vars(module)
-            ]
-    return [name for name in names if not name.startswith("_") and name != "log"]
-
-
-def _with_members(name, value):
-    yield name
-    if inspect.isclass(value):
-        ours = [base for base in value.__mro__ if base.__module__.partition(".")[0] in PACKAGES]
-        for member in sorted({member for base in ours for member in vars(base) if not member.startswith("_")}):
-            yield from _with_members(f"{name}.{member}", getattr(value, member))
 
 
 def flags():
