@@ -1,6 +1,7 @@
 """The `cil` command. Each subcommand imports what is slow to load only when it runs."""
 
 import os
+import signal
 import sys
 from typing import Annotated
 
@@ -8,7 +9,7 @@ import typer
 
 import harness
 from harness.config.files import shipped, shipped_names
-from harness.terminal import outliving_readers
+from harness.terminal import check_printed, escaping_controls, outliving_readers
 from launchers.commands.bench import bench
 from launchers.commands.doctor import doctor
 from launchers.commands.folders import status, sync
@@ -52,13 +53,24 @@ def _options(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """Class-incremental learning: the same experiment on any number of GPUs and after any kill."""
+    if signal.getsignal(signal.SIGINT) is signal.SIG_DFL:  # the imports are done, and a command may have to clean up
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def _run_command() -> None:
+    try:
+        app(prog_name="cil")
+    except SystemExit as ending:
+        if not ending.code:
+            check_printed()
+        raise
 
 
 def main() -> None:
     die_with_parent()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    with outliving_readers():
-        code = exit_status(lambda: app(prog_name="cil"))
+    with outliving_readers(), escaping_controls():
+        code = exit_status(_run_command)
     if "torch" not in sys.modules:
         sys.exit(code)
     # Only a failure or a stop gets here, as Typer ends all else with SystemExit. An orderly shutdown could then wait

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from harness.analysis.suite import Analysis
+from harness.api import write_page
 from harness.config import Config, differences, load_config
 from harness.config.pretrained import stored_in
 from harness.process import borrowed_gpus, borrowed_process
-from harness.report import write_report
 from harness.storage.folder import check_same_data, read_config, recorded_results
 from harness.storage.images import benchmark_of
 from harness.storage.writer import RunWriter
@@ -52,5 +52,5 @@ def analyze(folder: Path, overrides: Mapping[str, Any], reference: bool, epochs:
         if writer:
             if analysis["fwt"] is not None and results["status"] == "complete":
                 writer.write_results(results | {"fwt": analysis["fwt"]})
-            write_report([folder], folder / "report.html")
+            write_page(folder)
     return analysis

@@ -1,6 +1,7 @@
 """Speed and time left, as a bar on a terminal and as plain lines anywhere else."""
 
 import logging
+import sys
 import time
 from datetime import timedelta
 from typing import Any
@@ -9,6 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from harness.experiment.forecast import Forecast, StageForecast
+from harness.terminal import printable, printable_lines, unescaped
 
 log = logging.getLogger(__name__)
 PLAIN_LINE_SECONDS = 15
@@ -22,7 +24,9 @@ class Meter:
 
     def __init__(self, forecast: Forecast, tasks: int, visible: bool, shows_steps: bool = True) -> None:
         self.forecast, self.tasks, self.shows_steps = forecast, tasks, shows_steps
-        self.console = Console(stderr=True, quiet=not visible, highlight=False, markup=False, soft_wrap=True)
+        self.console = Console(
+            file=unescaped(sys.stderr), quiet=not visible, highlight=False, markup=False, soft_wrap=True
+        )
         self.bar = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(bar_width=None),
@@ -48,7 +52,7 @@ class Meter:
         self.show(task, self.stage.name)
 
     def show(self, task: int, activity: str) -> None:
-        self.title = f"task {task + 1}/{self.tasks} {activity}"
+        self.title = f"task {task + 1}/{self.tasks} {printable(activity)}"
         self.bar.update(self.row, description=self.title)
 
     def complete(self, line: dict[str, Any], done: int) -> dict[str, Any]:
@@ -87,7 +91,7 @@ class Meter:
         )
 
     def say(self, text: str) -> None:
-        self.console.print(text)
+        self.console.print(printable_lines(text))
 
     def close(self) -> None:
         if self.live:

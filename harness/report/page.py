@@ -3,7 +3,9 @@
 import base64
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import product
 from pathlib import Path
 
 import jinja2
@@ -13,9 +15,9 @@ from harness.report.charts import Chart, render
 from harness.report.contents import Choices, Contents, contents
 from harness.report.formats import FORMATS, Table, as_markdown, markdown_text
 from harness.report.runs import find_runs
+from harness.storage.outputs import check_outputs, write_output
 from harness.version import __version__
 from sharding.errors import InputError, suggestion
-from sharding.files.atomic import make_folder, write_atomically
 
 PathLike = str | os.PathLike[str]
 
@@ -41,14 +43,15 @@ _templates = jinja2.Environment(loader=_loader, autoescape=True, trim_blocks=Tru
 _templates.filters |= {"downloads": _downloads, "inline": _inline}
 
 
-def _export(report: Contents, folder: Path) -> None:
+def _exported(report: Contents, folder: Path) -> dict[Path, Callable[[], bytes]]:
+    """Each table's and figure's files, with what makes their contents."""
+    files: dict[Path, Callable[[], bytes]] = {}
     for section in report.sections:
-        for table in section.tables:
-            for suffix in FORMATS:
-                write_atomically(folder / f"{section.prefix}{table.name}.{suffix}", _table_file(table, suffix))
-        for chart in section.charts:
-            for suffix in "pdf", "png":
-                write_atomically(folder / f"{section.prefix}{chart.name}.{suffix}", render(chart, suffix))
+        for table, suffix in product(section.tables, FORMATS):
+            files[folder / f"{section.prefix}{table.name}.{suffix}"] = partial(_table_file, table, suffix)
+        for chart, suffix in product(section.charts, ("pdf", "png")):
+            files[folder / f"{section.prefix}{chart.name}.{suffix}"] = partial(render, chart, suffix)
+    return files
 
 
 def read_report(folders: Iterable[PathLike], choices: Choices) -> Contents:
@@ -56,17 +59,16 @@ def read_report(folders: Iterable[PathLike], choices: Choices) -> Contents:
     return contents(find_runs(paths), paths[0].resolve().name if len(paths) == 1 else "Comparison", choices)
 
 
-def write_files(report: Contents, out_file: PathLike, export: PathLike | None) -> Path:
+def write_files(report: Contents, out_file: PathLike, export: PathLike | None, overwrite: bool = False) -> Path:
     out = Path(out_file).expanduser()
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise InputError(f"The report is one HTML file, so --out should end in .html, which {out} does not.")
-    files = None if export is None else Path(export).expanduser()
-    for folder in filter(None, (files, out.parent)):
-        make_folder(folder, "Choose another place.")
+    files = {} if export is None else _exported(report, Path(export).expanduser())
+    check_outputs([out, *files], overwrite)
     page = _templates.get_template("page.html").render(report=report, version=__version__)
-    write_atomically(out, page.encode(errors="replace"))
-    if files:
-        _export(report, files)
+    write_output(out, page.encode(errors="replace"), overwrite)
+    for path, content in files.items():
+        write_output(path, content(), overwrite)
     return out
 
 
@@ -82,6 +84,7 @@ def write_report(
     study: str | None = None,
     sort: str | None = None,
     comparison_only: bool = False,
+    overwrite: bool = False,
 ) -> Path:
     """The page for these run or sweep folders. `rows` and `columns` are config keys.
 
@@ -89,7 +92,7 @@ def write_report(
     other arguments are the options of `cil report` that have the same names.
     """
     choices = Choices(rows, columns, metrics, reference, study, sort, comparison_only)
-    return write_files(read_report(folders, choices), out_file, export)
+    return write_files(read_report(folders, choices), out_file, export, overwrite)
 
 
 def figure_images(folder: PathLike) -> dict[str, bytes]:

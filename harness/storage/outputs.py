@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 PAGE_SUFFIXES = (".html", ".htm")
 PAGE_FOOTER, PAGE_CHECKSUM = b"<footer>Written by cil-harness ", b"<!-- cil-harness sha256 "
 MODEL_DESCRIPTION = "cil.json"  # among an exported model's extra files
+MODEL_NAME = re.compile(r"model(-task\d+)?\.pt2(\.json)?")
 EVALUATION_NAME = re.compile(r"task\d+(-[0-9a-f]{8})?")
 
 
@@ -50,7 +51,7 @@ def write_output(path: Path, content: bytes, overwrite: bool = False) -> None:
     """Write the file atomically, with its folder. Other processes may be writing the same one."""
     check_outputs([path], overwrite)
     make_folder(path.parent, "Choose another place.")
-    if path.suffix.lower() in PAGE_SUFFIXES:
+    if path.suffix.lower() in PAGE_SUFFIXES and PAGE_FOOTER in content:
         content = _with_checksum(content)
     else:
         _record(path, content)  # first, so that no kill leaves a file of ours unlisted
@@ -62,14 +63,21 @@ def is_ours(path: Path) -> bool:
     try:
         if not _is_plain_file(path):
             return False
-        if path.suffix.lower() in PAGE_SUFFIXES:
-            return _is_our_page(path.read_bytes())
+        if path.suffix.lower() in PAGE_SUFFIXES and _is_our_page(path.read_bytes()):
+            return True
         if os.access(ledger := _ledger(path), os.X_OK):
             with path.open("rb") as file:
                 return (ledger / hashlib.file_digest(file, "sha256").hexdigest()).exists()
         return _looks_like_ours(path)
     except (OSError, ValueError, zipfile.BadZipFile):
         return False
+
+
+def derived_files(folder: Path) -> list[Path]:
+    """What `cil eval`, `cil export` and the report wrote in a run's folder, under their default names."""
+    models = [path for path in folder.glob("model*.pt2*") if MODEL_NAME.fullmatch(path.name)]
+    evaluations = [path for path in folder.glob("evaluations/*") if EVALUATION_NAME.fullmatch(path.stem)]
+    return sorted(filter(is_ours, [folder / "report.html", *models, *evaluations]))
 
 
 def _is_plain_file(path: Path) -> bool:

@@ -12,6 +12,8 @@ from statistics import fmean
 from typing import Any
 
 from harness.storage.folder import logged_step, read_results
+from harness.storage.outputs import is_ours
+from sharding.errors import InputError
 from sharding.files.records import Record
 
 LINK = Record("wandb/run.json", 1, "Delete it, and the run is uploaded as a new one.")
@@ -45,6 +47,26 @@ class Link:
 def read_link(folder: Path) -> Link:
     """A new one if the run has none."""
     return Link(**LINK.read(folder) or {})
+
+
+def wandb_runs(folder: Path, link: Link, online: bool) -> list[Path]:
+    """The folders that W&B's client has made for this run, one at each start."""
+    runs = folder.glob("wandb/run-*" if online else "wandb/offline-run-*")
+    return sorted(run for run in runs if run.name.endswith(f"-{link.id}") and not run.is_symlink())
+
+
+def wandb_files(folder: Path) -> list[Path]:
+    """Our files and folders under `wandb/`, which the user's own W&B runs may share. The link comes last."""
+    try:
+        link = Link(**fields) if (fields := LINK.read(folder)) else None
+    except (InputError, TypeError):
+        link = None
+    if not link:
+        return []
+    runs = wandb_runs(folder, link, online=True) + wandb_runs(folder, link, online=False)
+    figures = sorted(filter(is_ours, folder.glob("wandb/figures/*.png")))
+    logs = [log for log in (folder / "wandb" / "online.log", folder / "wandb" / "offline.log") if log.is_file()]
+    return [*runs, *figures, *logs, folder / LINK.name]
 
 
 def final_metrics(results: dict[str, Any]) -> Row:

@@ -17,6 +17,8 @@ from harness import signals
 from harness.config import Config, flatten, load_config
 from harness.errors import Interrupted, RunError
 from harness.storage.folder import finished_results, read_config, read_results
+from harness.storage.outputs import write_output
+from harness.terminal import command
 from harness.tracking.history import read_link
 from sharding.errors import InputError
 
@@ -109,9 +111,8 @@ def _draw_figures(folder: Path) -> None:
         if finished_results(folder):
             from harness.report import figure_images
 
-            (folder / "wandb" / "figures").mkdir(parents=True, exist_ok=True)
             for name, image in figure_images(folder).items():
-                (folder / "wandb" / "figures" / f"{name}.png").write_bytes(image)
+                write_output(folder / "wandb" / "figures" / f"{name}.png", image)
     except Exception as error:
         log.warning(f"W&B gets no figures of {folder}: {error}")
 
@@ -157,7 +158,8 @@ class Supervisor:
             self.mirror = Mirror(self.config, self.folder, self.rising)  # the server answers, but our side died
             sent = self.mirror.close(CLOSING_SECONDS)
         if not sent:
-            log.warning(f"W&B lacks part of this run ({self.mirror.trouble()}). To upload it: cil sync {self.folder}")
+            remedy = command("cil", "sync", self.folder)
+            log.warning(f"W&B lacks part of this run ({self.mirror.trouble()}). To upload it: {remedy}")
 
 
 @contextmanager
@@ -167,7 +169,7 @@ def mirror(config: Config, out: Path, rising: str | None = None) -> Iterator[Non
     try:
         supervisor = None if config.wandb.mode == "off" else Supervisor(config, out, rising)
     except OSError as error:
-        log.warning(f"W&B cannot start ({error}). To upload the run later: cil sync {out}")
+        log.warning(f"W&B cannot start ({error}). To upload the run later: {command('cil', 'sync', out)}")
     try:
         yield
     except (Interrupted, KeyboardInterrupt):

@@ -11,7 +11,8 @@ import wandb
 
 from harness.errors import RunError
 from harness.storage.folder import read_results
-from harness.tracking.history import SO_FAR, History, Link, Row, final_metrics, read_link
+from harness.storage.outputs import is_ours
+from harness.tracking.history import SO_FAR, History, Link, Row, final_metrics, read_link, wandb_runs
 
 KILLED = 255  # the exit code that W&B's client gives a run which was stopped, and did not fail
 STOP_FLAGS = """query StopFlags($entity: String, $project: String, $run: String!) {
@@ -31,6 +32,9 @@ class Connection:
         self.in_sweep = "WANDB_SWEEP_ID" in os.environ
         self.final: tuple[int, Row] | None = None
         link, project, entity = read_link(folder), settings["wandb.project"], settings["wandb.entity"]
+        # W&B makes a folder at every start, and cannot resume offline. So each start replaces the last one's.
+        for earlier in wandb_runs(folder, link, self.online):
+            shutil.rmtree(earlier, ignore_errors=True)
         place: dict[str, Any] = {}
         if self.in_sweep:  # the agent has chosen the run, and W&B would ignore ours
             link = Link(os.environ["WANDB_RUN_ID"])
@@ -40,9 +44,6 @@ class Connection:
             place = {"id": link.id, "project": link.project or project, "entity": link.entity or entity}
         self.link = link
         link.record(folder)
-        # W&B makes a folder at every start, and cannot resume offline. So each start replaces the last one's.
-        for earlier in (folder / "wandb").glob("run-*" if self.online else "offline-run-*"):
-            shutil.rmtree(earlier, ignore_errors=True)
 
         self.run = wandb.init(
             **place,
@@ -83,7 +84,7 @@ class Connection:
             else:
                 self.final = position, row
         if ending and self.final:
-            figures = sorted((self.folder / "wandb" / "figures").glob("*.png"))
+            figures = sorted(filter(is_ours, self.folder.glob("wandb/figures/*.png")))
             self._log(self.final[0], self.final[1] | {f"figures/{png.stem}": wandb.Image(str(png)) for png in figures})
 
     def _log(self, position: int, row: Row) -> None:

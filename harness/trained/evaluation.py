@@ -24,6 +24,7 @@ from harness.storage import evaluations
 from harness.storage.entries import Damaged, finals
 from harness.storage.folder import Results, check_same_data, read_config, recorded_results
 from harness.storage.images import benchmark_of
+from harness.storage.outputs import check_outputs, write_output
 from harness.trained.loading import load_method, trained_range
 from harness.trained.scored_images import OtherImages, eval_config, for_other_data, image_name
 from harness.training.control import Control
@@ -31,7 +32,6 @@ from harness.training.executor import Executor
 from harness.training.runtime import start_runtime
 from sharding.collectives import gather_objects
 from sharding.errors import InputError
-from sharding.files.atomic import make_folder, write_atomically
 from sharding.files.notes import digest
 from sharding.plan import Ids
 
@@ -50,7 +50,11 @@ class Prediction:
 
 
 def evaluate(
-    folder: Path, overrides: Mapping[str, Any], task: int | None = None, csv: Path | None = None
+    folder: Path,
+    overrides: Mapping[str, Any],
+    task: int | None = None,
+    csv: Path | None = None,
+    overwrite: bool = False,
 ) -> dict[str, Any]:
     """Write the evaluation and its predictions, and return the former. Under `torchrun`, call it on every rank."""
     stored = read_config(folder)
@@ -78,6 +82,11 @@ def evaluate(
         scored.held_out = scored.held_out[: method.task.index + 1]
         where = scored_on(config, scored)
 
+    csv = csv or folder / evaluations.FOLDER / f"{name}.csv"
+    with control.together():
+        if control.runtime.rank == 0:
+            check_outputs([csv], overwrite)
+
     means, memory = None, checkpoint.extras["memory"].numpy()
     if len(memory) and own:
         means = _exemplar_means(method, memory, config, own, control)
@@ -90,16 +99,13 @@ def evaluate(
     found = {"task": method.task.index, "tasks": results["tasks"], "scored_on": where}
     found |= _summary(predictions, method.model.class_names)
     found["checkpoint"] = finals(folder / "checkpoints")[method.task.index].path.name
-    csv = csv or folder / evaluations.FOLDER / f"{name}.csv"
     with control.together():
         if control.runtime.rank == 0:
-            make_folder(csv.parent, "Choose another file with --out.")
-            write_atomically(csv, as_csv(_table(predictions, scored, method)).encode(errors="backslashreplace"))
+            write_output(csv, as_csv(_table(predictions, scored, method)).encode(errors="backslashreplace"), overwrite)
             try:
-                make_folder(folder / evaluations.FOLDER, "")
-                evaluations.record(name).write(folder, found)
-            except (InputError, RunError):
-                log.warning(f"Cannot write in {folder}, so its report will not show this evaluation.")
+                evaluations.write_evaluation(folder, name, found)
+            except (InputError, RunError) as error:
+                log.warning(f"The report of {folder} will not show this evaluation. {error}")
     return found | {"predictions": str(csv)}
 
 

@@ -9,13 +9,12 @@ import torch
 
 from harness.config import Config
 from harness.errors import RunError
+from harness.storage.outputs import MODEL_DESCRIPTION, check_outputs, write_output
 from harness.trained.loading import load_method, trained_range
 from sharding.dataset import ValueRange
 from sharding.errors import InputError
-from sharding.files.atomic import make_folder, write_atomically, write_json
 
 FORMAT = 1
-DESCRIPTION = "cil.json"  # among the archive's extra files
 
 
 def _preprocessing(config: Config, value_range: ValueRange | None) -> dict[str, Any]:
@@ -47,7 +46,7 @@ def _preprocessing(config: Config, value_range: ValueRange | None) -> dict[str, 
     return found
 
 
-def export_model(folder: Path | str, out: Path | None = None, task: int | None = None) -> Path:
+def export_model(folder: Path | str, out: Path | None = None, task: int | None = None, overwrite: bool = False) -> Path:
     """Export the model after `task` (from 0), or after the latest one. It computes what `load_model`'s does.
 
     The class names and preprocessing are inside the file, and again beside it with the suffix `.pt2.json`.
@@ -57,6 +56,8 @@ def export_model(folder: Path | str, out: Path | None = None, task: int | None =
     out = folder / default_name if out is None else Path(out).expanduser()
     if out.suffix != ".pt2" or out.is_dir():
         raise InputError(f"The model is one file, so --out should be a file name that ends in .pt2, not {out}.")
+    beside = out.with_suffix(".pt2.json")
+    check_outputs([out, beside], overwrite)
     method, _ = load_method(folder, task)
     model, config = method.model.requires_grad_(False).eval(), method.config
     description = {
@@ -76,8 +77,7 @@ def export_model(folder: Path | str, out: Path | None = None, task: int | None =
             f"Write x.shape[0] for len(x), and do not branch on a tensor's values. PyTorch says: {error}"
         ) from None
     content = io.BytesIO()
-    torch.export.save(program, content, extra_files={DESCRIPTION: json.dumps(description)})
-    make_folder(out.parent, "Choose another --out.")
-    write_atomically(out, content.getvalue())
-    write_json(out.with_suffix(".pt2.json"), description)
+    torch.export.save(program, content, extra_files={MODEL_DESCRIPTION: json.dumps(description)})
+    write_output(out, content.getvalue(), overwrite)
+    write_output(beside, (json.dumps(description, indent=1) + "\n").encode(), overwrite)
     return out

@@ -9,8 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
+from harness.storage.outputs import check_outputs, write_output
 from launchers.columns import duration, print_table
 from launchers.commands.arguments import Overrides, Processes
+from launchers.commands.outputs import Overwrite, offering_overwrite
 from launchers.processes.exits import is_first_rank
 from launchers.processes.ranks import run_ranks
 from sharding.errors import InputError
@@ -18,6 +20,7 @@ from sharding.errors import InputError
 PARTS = ("loading", "frozen", "training", "losses", "communication", "engine")
 
 
+@offering_overwrite()
 def bench(
     overrides: Overrides = None,
     shapes: Annotated[
@@ -28,8 +31,12 @@ def bench(
     nproc: Processes = 1,
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
     out: Annotated[Path | None, typer.Option(help="Also write them to this JSON file, each as it comes.")] = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Time training steps at tasks 1, 5 and 10 beside a plain baseline, and project each preset's wall time."""
+    if out and is_first_rank():
+        out = out.expanduser()
+        check_outputs([out], overwrite)
     if nproc > 1:
         if loaders or "WORLD_SIZE" in os.environ:
             raise InputError("--nproc goes neither with --loaders, which are timed on one core, nor with torchrun.")
@@ -40,12 +47,13 @@ def bench(
             options.append("--json")
         if out:
             options.append(f"--out={out}")
+        if overwrite:
+            options.append("--overwrite")
         raise typer.Exit(run_ranks(["bench", *options, "--", *(overrides or [])], nproc))
 
     from harness.config import parse_overrides
     from harness.speed.loading import measure_loading
     from harness.speed.suite import run_suite
-    from sharding.files.atomic import write_json
 
     def say(text: str) -> None:
         if is_first_rank():
@@ -56,7 +64,7 @@ def bench(
     for measured in run_suite(chosen, parse_overrides(overrides or []), max_side, say):
         figures = measured | loading
         if out and is_first_rank():
-            write_json(out, figures)
+            write_output(out, (json.dumps(figures, indent=1) + "\n").encode(), overwrite)
     if is_first_rank() and as_json:
         print(json.dumps(figures, indent=1))
     elif is_first_rank():

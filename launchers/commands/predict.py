@@ -9,10 +9,11 @@ from typing import Annotated
 
 import typer
 
-from launchers.columns import printable
+from harness.storage.outputs import check_outputs, write_output
+from harness.terminal import print_data, printable
+from launchers.commands.outputs import Overwrite, offering_overwrite
 from launchers.commands.trained import AfterTask, Folder
 from sharding.errors import InputError
-from sharding.files.atomic import make_folder, write_atomically
 
 Rows = Iterable[tuple[Path, list[tuple[str, float]]]]
 
@@ -23,6 +24,7 @@ class Format(StrEnum):
     json = "json"
 
 
+@offering_overwrite()
 def predict(
     folder: Folder,
     images: Annotated[list[Path], typer.Argument(metavar="IMAGE|FOLDER...", show_default=False)],
@@ -30,11 +32,14 @@ def predict(
     task: AfterTask = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE.csv|FILE.json", help="Write this file.")] = None,
     kind: Annotated[Format | None, typer.Option("--format", help="By default text, or that of --out.")] = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Classify images. Prints a line for each: its path, then class and score, separated by tabs."""
     if out and not kind and out.suffix.lower() not in (".csv", ".json"):
         raise InputError(f"--out should end in .csv or .json, and is {out}. Or choose with --format.")
     kind = kind or Format(out.suffix.lower()[1:] if out else "text")
+    if out:
+        check_outputs([out.expanduser()], overwrite)
     from harness.storage.folder import recorded_results
     from harness.trained import prediction
     from harness.trained.loading import load_method, trained_range
@@ -47,12 +52,11 @@ def predict(
         print(f"This is the model after task {index + 1} of {results['tasks']} (--task {index}).", file=sys.stderr)
     pieces = {Format.text: _text, Format.csv: _csv, Format.json: lambda rows: _json(rows, index)}[kind](rows)
     if out:
-        make_folder(out.expanduser().parent, "Choose another --out.")
-        write_atomically(out.expanduser(), "".join(pieces).encode(errors="backslashreplace"))
+        write_output(out.expanduser(), "".join(pieces).encode(errors="backslashreplace"), overwrite)
         print(f"Wrote {len(files):,} predictions to {out}")
     else:
         for piece in pieces:
-            print(piece, end="")
+            print_data(piece)
 
 
 def _text(rows: Rows) -> Iterable[str]:

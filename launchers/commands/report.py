@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from launchers.commands.outputs import Overwrite, offering_overwrite
+
 Keys = list[str] | None
 PRINT_HELP = "Print these tables as Markdown, such as summary. Files are then written only for --out or --export."
 
@@ -13,6 +15,7 @@ def _listed(values: Keys) -> list[str]:
     return [word.strip() for value in values or [] for word in value.split(",") if word.strip()]
 
 
+@offering_overwrite()
 def report(
     folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="Runs or sweeps.", show_default=False)],
     out: Annotated[
@@ -33,11 +36,11 @@ def report(
     study: Annotated[str | None, typer.Option(metavar="NAME", help="Only this study's runs, in its order.")] = None,
     sort: Annotated[str | None, typer.Option(metavar="METRIC", help="Put the best row by this metric first.")] = None,
     to_print: Annotated[Keys, typer.Option("--print", metavar="TABLE,...", help=PRINT_HELP)] = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Write one self-contained HTML page for a run, a comparison or a sweep, or print its tables."""
-    from harness.report.choices import Choices
-    from harness.report.page import read_report, write_files
-    from harness.report.printing import printed_tables
+    from harness.report.contents import Choices
+    from harness.report.page import printed_tables, read_report, write_files
 
     choices = Choices(_listed(rows), _listed(columns), _listed(metrics), reference, study, sort, comparison_only)
     found, asked = read_report(folders, choices), _listed(to_print)
@@ -46,6 +49,6 @@ def report(
     if asked and not out and not export:
         return
     out = out or (folders[0] if len(folders) == 1 else Path()) / "report.html"
-    print(f"Wrote {write_files(found, out, export)}")
+    print(f"Wrote {write_files(found, out, export, overwrite)}")
     if export:
         print(f"Its tables and figures are in {export}")

@@ -8,7 +8,9 @@ import typer
 from harness import signals
 from harness.config import parse_overrides
 from harness.errors import Interrupted
+from harness.storage.outputs import check_outputs
 from launchers.commands.arguments import Overrides, Processes
+from launchers.commands.outputs import Overwrite, offering_overwrite
 from launchers.commands.run import hand_to_ranks
 from launchers.processes.exits import is_first_rank
 from sharding.errors import InputError
@@ -35,7 +37,7 @@ def analyze(
         hand_to_ranks(["analyze", f"--epochs={epochs}", *flags, "--", str(folder), *words], nproc)
     signals.catch_until_exit()  # before the slow imports
     from harness.analysis import command
-    from launchers.tables import print_analysis
+    from launchers.summaries import print_analysis
 
     try:
         analysis = command.analyze(folder.expanduser(), parse_overrides(words), reference, epochs)
@@ -45,19 +47,22 @@ def analyze(
         print_analysis(analysis, folder)
 
 
+@offering_overwrite()
 def export(
     folder: Folder,
     out: Annotated[Path | None, typer.Option(metavar="FILE.pt2", help="By default model.pt2 in DIR.")] = None,
     task: AfterTask = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Write a model that loads with plain PyTorch, with its class names and preprocessing."""
     from harness.trained.export import export_model
 
-    path = export_model(folder, out, task)
+    path = export_model(folder, out, task, overwrite)
     print(f"Wrote {path}. Its class names and preprocessing are inside it, and in {path}.json")
     print(f"Load it with: torch.export.load({str(path)!r}).module()")
 
 
+@offering_overwrite()
 def evaluate(
     folder: Folder,
     overrides: Overrides = None,
@@ -65,22 +70,27 @@ def evaluate(
     out: Annotated[
         Path | None, typer.Option(metavar="FILE.csv", help="For the predictions. By default in DIR/evaluations.")
     ] = None,
+    overwrite: Overwrite = False,
     nproc: Processes = 1,
 ) -> None:
     """Score a saved model on its run's held-out images, or with data.path=OTHER on other data."""
     words = overrides or []
+    if out:
+        out = out.expanduser()
+        if out.suffix.lower() != ".csv" or out.is_dir():
+            raise InputError(f"--out is the file for the predictions, so it should end in .csv, and is {out}.")
+        check_outputs([out], overwrite)
     if nproc > 1:
         options = [f"--{name}={value}" for name, value in (("task", task), ("out", out)) if value is not None]
+        options += ["--overwrite"] if overwrite else []
         hand_to_ranks(["eval", *options, "--", str(folder), *words], nproc)
-    if out and (out.suffix.lower() != ".csv" or out.is_dir()):
-        raise InputError(f"--out is the file for the predictions, so it should end in .csv, and is {out}.")
     signals.catch_until_exit()  # before the slow imports
     from harness.api import write_page
     from harness.trained import evaluation
-    from launchers.tables import print_evaluation
+    from launchers.summaries import print_evaluation
 
     try:
-        found = evaluation.evaluate(folder.expanduser(), parse_overrides(words), task, out and out.expanduser())
+        found = evaluation.evaluate(folder.expanduser(), parse_overrides(words), task, out, overwrite)
     except Interrupted:
         raise Interrupted("Stopped. An evaluation starts over when you run it again.") from None
     if is_first_rank():

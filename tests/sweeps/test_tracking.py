@@ -11,7 +11,7 @@ import pytest
 
 from harness.errors import Interrupted
 from harness.storage.folder import read_metrics, read_results
-from harness.tracking.history import History
+from harness.tracking.history import History, wandb_files
 from tests.support import TINY, Ranks, assert_same_run, cil, run_tiny, start_tiny, wait_until
 from tests.sweeps.checks import assert_mirrored, assert_scored_after_each_task, ended
 
@@ -165,8 +165,14 @@ def test_offline_keeps_one_whole_wandb_run_and_uses_no_network(tmp_path, pace, s
     wait_until(lambda: ended(children), 30)
 
     pace.release()
+    users = [out / "wandb" / f"{kind}-20200101_000000-mine" for kind in ("offline-run", "run")]
+    for folder in users:
+        folder.mkdir()
     run_tiny(out, settings)
     [stored] = out.glob("wandb/offline-run-*/*.wandb")
     assert b"eval/task_0" in stored.read_bytes() and b"avg_top5" in stored.read_bytes() and not server.requests
     assert cil("sync", out).returncode == 0
     assert_mirrored(server.runs[stored.stem.removeprefix("run-")], out)
+    ours = wandb_files(out)
+    assert stored.parent in ours and out / "wandb" / "figures" / "accuracy.png" in ours
+    assert all(folder.is_dir() and folder not in ours for folder in users)

@@ -1,1 +1,0 @@
-from harness.report.contents import Choices as Choices

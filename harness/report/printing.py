@@ -1,1 +1,0 @@
-from harness.report.page import printed_tables as printed_tables

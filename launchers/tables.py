@@ -1,2 +1,0 @@
-from launchers.summaries import print_analysis as print_analysis
-from launchers.summaries import print_evaluation as print_evaluation
