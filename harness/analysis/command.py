@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from harness.analysis.suite import Analysis
-from harness.api import write_page
 from harness.config import Config, differences, load_config
 from harness.config.pretrained import stored_in
 from harness.process import borrowed_gpus, borrowed_process
@@ -32,7 +31,7 @@ def _config(folder: Path, overrides: Mapping[str, Any]) -> Config:
 
 
 def analyze(folder: Path, overrides: Mapping[str, Any], reference: bool, epochs: int) -> dict[str, Any]:
-    """Write the folder's `analysis.json` and page, and return the former. Under `torchrun`, call it on every rank."""
+    """Write the folder's `analysis.json`, and return it. Under `torchrun`, call it on every rank."""
     with borrowed_process(), stored_in(folder), ExitStack() as stack:
         config = _config(folder, overrides)
         stack.enter_context(borrowed_gpus(config.engine.device))
@@ -49,8 +48,6 @@ def analyze(folder: Path, overrides: Mapping[str, Any], reference: bool, epochs:
             check_room(bank_folder(config.engine.bank_dir), 0)
             executor = stack.enter_context(closing(Executor(config, benchmark, control)))
         analysis = Analysis(executor, folder, results, epochs, reference).run()
-        if writer:
-            if analysis["fwt"] is not None and results["status"] == "complete":
-                writer.write_results(results | {"fwt": analysis["fwt"]})
-            write_page(folder)
+        if writer and analysis["fwt"] is not None and results["status"] == "complete":
+            writer.write_results(results | {"fwt": analysis["fwt"]})
     return analysis

@@ -37,6 +37,7 @@ def analyze(
         hand_to_ranks(["analyze", f"--epochs={epochs}", *flags, "--", str(folder), *words], nproc)
     signals.catch_until_exit()  # before the slow imports
     from harness.analysis import command
+    from harness.api import write_page
     from launchers.summaries import print_analysis
 
     try:
@@ -44,6 +45,7 @@ def analyze(
     except Interrupted:
         raise Interrupted("Stopped. The classifiers trained so far are kept; run it again to continue.") from None
     if is_first_rank():
+        write_page(folder.expanduser())
         print_analysis(analysis, folder)
 
 
