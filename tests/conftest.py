@@ -1,6 +1,8 @@
+import contextlib
 import os
 from pathlib import Path
 
+import psutil
 import pytest
 
 # Before torch is imported: bit-identical results are promised at one thread count, and tests run side by side.
@@ -39,3 +41,23 @@ def tiny_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny") / "run"
     run_tiny(folder, page=True)
     return folder
+
+
+def _cpu_seconds():
+    """Of this process and all that it has started, ended or not."""
+    total = 0.0
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with contextlib.suppress(psutil.Error):
+            total += sum(process.cpu_times()[:4])
+    return total
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Keeps each test's CPU time, with its ranks' and its fixtures', in .pytest_cache/d/costs/."""
+    before = _cpu_seconds()
+    yield
+    if cache := getattr(item.config, "cache", None):
+        with (cache.mkdir("costs") / "cpu-seconds.tsv").open("a") as file:
+            print(f"{_cpu_seconds() - before:.2f}\t{item.nodeid}", file=file)
+    return True
