@@ -82,7 +82,7 @@ class Preflight:
         settings = experiment_settings(config) | {"seed": None, "data": dataset.fingerprint}
         shape = repr({key: bool(value) if isinstance(value, float) else value for key, value in settings.items()})
         if shape not in self.forecasts:
-            benchmark = benchmark_on(config, dataset, begun)
+            benchmark = benchmark_on(config, dataset, begun, planning=True)
             self.forecasts[shape] = forecast(config, benchmark)
             self.said |= print_notices(config, benchmark, self.said)
         return self.forecasts[shape]

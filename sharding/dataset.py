@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 Split = Literal["train", "test"]
 ValueRange = tuple[float, float]  # the values that become black and white, in images of more than 8 bits
+Hashes = NDArray[np.uint64]
+RemoteChecksums = tuple[tuple[str, str], ...]  # the address and the SHA-256 of each remote shard
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Reading:
     label_column: str | None = None
     value_range: ValueRange | None = None
     accepted: bool = False  # a run has begun on this data, so missing shards or lost grey levels no longer stop it
+    remote_checksums: RemoteChecksums = ()  # as another rank has just found them, which spares fetching the shards
 
 
 @dataclass(frozen=True)
@@ -91,12 +94,28 @@ class Dataset(ABC):
 
     class_names: list[str]
     labels: dict[Split, NDArray[np.int32]]  # by sample id; an index into class_names
-    fingerprint: str  # changes with the content, not with the location
+    fingerprint: str  # of a sample of the images. It only serves to compare with stored work that has no `content`
     # For the results: "format", "max_side" (None unless resized), "skipped", and "value_range" if one is applied.
     details: dict[str, Any]
     test_split: str | None = None  # the dataset's own name for it. Without one, labels["test"] is empty
     unused_splits: tuple[str, ...] = ()
     notices: tuple[str, ...] = ()  # what the user should know of how it was read
+    remote_checksums: RemoteChecksums = ()
+
+    @property
+    def content(self) -> str | None:
+        """The data's identity: a digest of its class names, its labels and every image, wherever they lie.
+
+        A pack has its source's, unless it resized or skipped images. None for a pack that did not record it.
+        """
+        return None
+
+    def hashes(self, split: Split) -> Hashes:
+        """The `image_hash` of each original image, by sample id, or 0 where it is unknown. Copies have equal ones.
+
+        A pack with no `content` knows only the size and the CRC-32 of what it stores, and gives those.
+        """
+        return np.zeros(len(self.labels[split]), np.uint64)
 
     def typical_side(self) -> int | None:
         """The shorter side of its images in pixels, judged by a few. None if that is costly to find out."""

@@ -1,6 +1,7 @@
 """Open the dataset that a config names, or a stand-in for it."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,8 +9,9 @@ import numpy as np
 from harness.benchmark.protocol import Benchmark
 from harness.config import Config
 from sharding import open_dataset
-from sharding.dataset import Dataset, Loader, LoaderOptions, Reading
+from sharding.dataset import Dataset, Loader, LoaderOptions, Reading, RemoteChecksums
 from sharding.errors import InputError
+from sharding.files.transport import is_remote
 
 # classes, training images, test images. ImageNet's classes differ a little in size; here they are equal.
 SIZES = {
@@ -51,24 +53,40 @@ def reading(config: Config, begun: Results | None = None) -> Reading:
     )
 
 
-def configured_dataset(config: Config, begun: Results | None = None) -> Dataset:
+def configured_dataset(config: Config, begun: Results | None = None, remote: RemoteChecksums = ()) -> Dataset:
     if config.data.path is None:
         fetch = " Add data.download=true to fetch CIFAR-100 into it." if config.protocol.dataset == "cifar100" else ""
         raise InputError(f"No dataset is given. Add data.path=FOLDER.{fetch}")
-    return open_dataset(config.data.path, download=config.data.download, reading=reading(config, begun))
+    how = replace(reading(config, begun), remote_checksums=remote)
+    return open_dataset(config.data.path, download=config.data.download, reading=how)
 
 
-def benchmark_on(config: Config, dataset: Dataset, begun: Results | None = None) -> Benchmark:
-    """A run that has begun keeps the class order that it recorded."""
-    is_same = begun and begun["dataset"]["fingerprint"] == dataset.fingerprint
-    if begun and is_same and begun.get("kept_tasks"):  # and one that went on to new classes, the sizes of its tasks
+def remote_checksums(config: Config, begun: Results | None = None) -> RemoteChecksums:
+    """What the remote shards hold now, if there are any. One rank finds it out, and all open the data with it."""
+    is_fetched = any(map(is_remote, (config.data.path or "").split("::")))
+    return configured_dataset(config, begun).remote_checksums if is_fetched else ()
+
+
+def is_same_data(results: Results, dataset: Dataset) -> bool:
+    """Whether a run was made on this data: by content, or by fingerprint where either side has recorded no content."""
+    stored = results["dataset"]
+    if stored.get("content") and dataset.content:
+        return bool(stored["content"] == dataset.content)
+    return bool(stored["fingerprint"] == dataset.fingerprint)
+
+
+def benchmark_on(config: Config, dataset: Dataset, begun: Results | None = None, planning: bool = False) -> Benchmark:
+    """The tasks on a dataset. A run that has begun keeps the class order that it recorded."""
+    if not begun or not is_same_data(begun, dataset):
+        return Benchmark(config, dataset, None, planning)
+    if begun.get("kept_tasks"):  # one that went on to new classes also keeps the sizes of its tasks
         config = config.changed("protocol", tasks=begun["classes_per_task"])
-    return Benchmark(config, dataset, begun.get("class_order") if begun and is_same else None)
+    return Benchmark(config, dataset, begun.get("class_order"), planning)
 
 
-def checked_benchmark(config: Config, begun: Results | None = None) -> Benchmark:
+def checked_benchmark(config: Config, begun: Results | None = None, remote: RemoteChecksums = ()) -> Benchmark:
     """The tasks, once every image that they use is known to be readable."""
-    benchmark = benchmark_on(config, configured_dataset(config, begun), begun)
+    benchmark = benchmark_on(config, configured_dataset(config, begun, remote), begun)
     benchmark.dataset.check("train", np.concatenate(benchmark.train))
     benchmark.dataset.check(benchmark.held_out_split, np.concatenate(benchmark.held_out))
     return benchmark
@@ -78,4 +96,4 @@ def planned_benchmark(config: Config) -> Benchmark:
     """The tasks on the configured data, or without any on a dataset of the published size."""
     if config.data.path is None and config.protocol.dataset in SIZES:
         return Benchmark(config, StandIn(*SIZES[config.protocol.dataset]))
-    return Benchmark(config, configured_dataset(config))
+    return Benchmark(config, configured_dataset(config), planning=True)

@@ -72,6 +72,7 @@ def doubts(config: Config, benchmark: Benchmark) -> list[str]:
         found.append(f"The recipe of {config.method.name} for {config.preset} has never been trained at full size.")
     if not dataset.details:  # a stand-in
         return found
+    found += _copies(benchmark)
     if len(dataset.class_names) - len(benchmark.empty_classes) == 1:
         found.append(f"data.path has one class only ({some(benchmark.class_names)}), so every answer will be right.")
     if "-1" in benchmark.class_names and "0" in dataset.class_names:
@@ -87,6 +88,20 @@ def doubts(config: Config, benchmark: Benchmark) -> list[str]:
         size = int((benchmark.labels["train"] >= 0).sum())
         found += _other_size(config, size) + _unverified(config, benchmark.class_names)
     return found
+
+
+def _copies(benchmark: Benchmark) -> list[str]:
+    left_out, scored = benchmark.copies().values()
+    if left_out and benchmark.held_out_split == "test":
+        return [f"{left_out:,} test images are copies of training images, and are not scored."]
+    if left_out:
+        return [f"{left_out:,} images are copies of held-out images, and are neither trained on nor scored."]
+    if scored and not benchmark.is_published:
+        return [
+            f"{scored:,} scored images are copies of training images, so the scores are too high. This run goes on as "
+            "it began. A run in a new folder leaves them out."
+        ]
+    return []
 
 
 def data_departures(config: Config, results: Mapping[str, Any]) -> list[str]:

@@ -1,17 +1,21 @@
 """A protocol applied to a dataset: the tasks, and the images that each may train and be scored on."""
 
+from collections.abc import Callable
 from itertools import accumulate
 
 import numpy as np
 
+from harness.benchmark.copies import are_among, repeated
 from harness.benchmark.memory import by_class
 from harness.benchmark.orders import class_order
 from harness.benchmark.tasks import Task, TaskData
 from harness.config.schema import Config, Protocol
-from sharding.dataset import Dataset, Split
+from sharding.dataset import Dataset, Hashes, Split
 from sharding.errors import InputError, some
 from sharding.plan import Ids
 from sharding.randomness import derive, make_key
+
+MOST_PUBLISHED_COPIES = 0.05  # of a test split. With more, the data is not the benchmark that it is named as
 
 
 def task_bounds(protocol: Protocol, classes: int) -> tuple[int, ...]:
@@ -39,9 +43,15 @@ def exemplars_per_class(protocol: Protocol, seen_classes: int) -> int:
 
 
 class Benchmark:
-    """The tasks with their training and held-out ids. Held out is the test split, or images set aside from training."""
+    """The tasks with their training and held-out ids. Held out is the test split, or images set aside from training.
 
-    def __init__(self, config: Config, dataset: Dataset, recorded_order: list[int] | None = None) -> None:
+    A copy of a training image is not scored, except in a named benchmark's published test split. `planning` spares
+    reading such a benchmark's images.
+    """
+
+    def __init__(
+        self, config: Config, dataset: Dataset, recorded_order: list[int] | None = None, planning: bool = False
+    ) -> None:
         self.dataset, self.seed = dataset, config.seed
         data = config.data
         self.held_out_split: Split = "train" if data.validation_per_class or data.test_fraction else "test"
@@ -60,22 +70,37 @@ class Benchmark:
         renumbered[self.class_order] = np.arange(len(self.class_order))
         self.labels = {split: renumbered[labels] for split, labels in dataset.labels.items()}
 
+        self.is_published = config.protocol.dataset != "any" and self.held_out_split == "test"
+        self._is_unread = (planning and self.is_published) or dataset.details.get("format") == "synthetic"
+        self._left_out = 0
+        self.scores_copies = "scored-copies" in getattr(config, "kept_rules", ())
         train = self._classes("train")
         held_out: list[Ids] = []
-        if data.test_fraction:  # first, so that tuning on a validation set never sees these
-            shares = [max(1, min(round(data.test_fraction * len(ids)), len(ids) - 1)) for ids in train]
-            train, held_out = self._hold_out(train, shares, "test", f"data.test_fraction={data.test_fraction}")
+        if share := data.test_fraction:  # first, so that tuning on a validation set never sees these
+            key = f"data.test_fraction={share}"
+            train, held_out = self._hold_out(train, lambda n: max(1, min(round(share * n), n - 1)), "test", key)
         if count := data.validation_per_class:
             key = f"data.validation_per_class={count}"
-            train, held_out = self._hold_out(train, [count] * len(train), "validation", key)
+            train, held_out = self._hold_out(
+                train, lambda n: max(1, n // 10) if count == "auto" else count, "validation", key
+            )
         if self.held_out_split == "test":
-            held_out = self._classes("test")
+            held_out = self._without_copies(self._classes("test"))
         self.train = [self._of_task(task, train, config.data.train_per_class) for task in self.tasks]
         self.held_out = [self._of_task(task, held_out, config.data.test_per_class) for task in self.tasks]
 
     def data(self, task: Task, memory: Ids, sees_past: bool = False) -> TaskData:
         past = self.train[: task.index] if sees_past else []
         return TaskData(self.train[task.index], memory, self.labels["train"], make_key(self.seed, task.index), past)
+
+    def copies(self) -> dict[str, int]:
+        """How many images were left out as copies, and how many scored ones are copies of trained ones."""
+        trained = self._hashes("train")[np.concatenate(self.train)]
+        scored = are_among(self._hashes(self.held_out_split)[np.concatenate(self.held_out)], trained)
+        return {"left_out": self._left_out, "scored": int(scored.sum())}
+
+    def _hashes(self, split: Split) -> Hashes:
+        return np.zeros(len(self.labels[split]), np.uint64) if self._is_unread else self.dataset.hashes(split)
 
     def _classes(self, split: Split) -> list[Ids]:
         groups = by_class(np.flatnonzero(self.labels[split] >= 0), self.labels[split])
@@ -90,18 +115,54 @@ class Benchmark:
             )
         return list(groups.values())
 
-    def _hold_out(self, classes: list[Ids], counts: list[int], purpose: str, key: str) -> tuple[list[Ids], list[Ids]]:
-        """The same images for every seed and class order, so that runs are compared on one set."""
+    def _without_copies(self, classes: list[Ids]) -> list[Ids]:
+        """The test images of each class that are not in the training split too, under any label."""
+        is_copy, scored = are_among(self._hashes("test"), self._hashes("train")), np.concatenate(classes)
+        self.scores_copies |= self.is_published and bool(is_copy[scored].mean() <= MOST_PUBLISHED_COPIES)
+        if self.scores_copies:
+            return classes
+        self._left_out = int(is_copy[scored].sum())
+        if emptied := [name for name, ids in zip(self.class_names, classes, strict=True) if is_copy[ids].all()]:
+            raise InputError(
+                f"{self._left_out:,} of the {len(scored):,} test images are copies of training images, which are never "
+                f"scored. That leaves none of {some(emptied)}. Give data.path other test images, or set a share of "
+                "the training images aside with data.test_fraction=0.2."
+            )
+        return [ids[~is_copy[ids]] for ids in classes]
+
+    def _hold_out(
+        self, classes: list[Ids], count_of: Callable[[int], int], purpose: str, key: str
+    ) -> tuple[list[Ids], list[Ids]]:
+        """The images of each class to train on, and `count_of` its size to score on.
+
+        They are the same for every seed and class order, so that runs are compared on one set. An image is held out
+        once, and its copies are not trained on. Copies that differ in their labels stay in training.
+        """
+        hashes = self._hashes("train")
+        has_copy, is_disputed = repeated(hashes, self.dataset.labels["train"])
         kept, held_out = [], []
-        for name, ids, count in zip(self.class_names, classes, counts, strict=True):
-            if len(ids) <= count:
-                raise InputError(
-                    f"{key} leaves class {name!r}, with {len(ids)} images, nothing to train on. Lower it, or leave "
-                    "the class out of protocol.order."
-                )
+        for name, ids in zip(self.class_names, classes, strict=True):
             shuffled = ids[derive(make_key(purpose), ids).argsort()]
-            kept.append(np.sort(shuffled[count:]))
-            held_out.append(np.sort(shuffled[:count]))
+            size, drawn = len(ids), shuffled[: count_of(len(ids))]
+            left = np.sort(shuffled[len(drawn) :])
+            if has_copy[drawn].any() and not self.scores_copies:
+                distinct = shuffled[np.sort(np.unique(hashes[shuffled], return_index=True)[1])]
+                size, drawn = len(distinct), distinct[~is_disputed[distinct]][: count_of(len(distinct))]
+                left = ids[~np.isin(hashes[ids], hashes[drawn])]
+                self._left_out += len(ids) - len(left) - len(drawn)
+            if not len(drawn):
+                raise InputError(
+                    f"{key} finds nothing to hold out of class {name!r}: each of its images has a copy in another "
+                    "class. Remove the copies, or leave the class out of protocol.order."
+                )
+            if not len(left):
+                images = f"{size} images" if size == len(ids) else f"{size} different images among its {len(ids)}"
+                raise InputError(
+                    f"{key} leaves class {name!r}, with {images}, nothing to train on. "
+                    f"{'Lower it' if size > 1 else 'Add images'}, or leave the class out of protocol.order."
+                )
+            kept.append(left)
+            held_out.append(np.sort(drawn))
         return kept, held_out
 
     @staticmethod

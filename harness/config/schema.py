@@ -50,7 +50,7 @@ class Data(Section):
     download: bool = False
     train_per_class: PositiveInt | None = None
     test_per_class: PositiveInt | None = None
-    validation_per_class: NonNegativeInt = 0
+    validation_per_class: NonNegativeInt | Literal["auto"] = 0  # "auto" is a tenth of each class
     test_fraction: Annotated[Annotated[float, Field(gt=0, lt=1)] | None, ADDED] = None
     test_split: Annotated[str | None, ADDED] = None
     image_column: Annotated[str | None, ADDED] = None

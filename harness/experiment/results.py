@@ -53,7 +53,12 @@ def describe_start(config: Config, benchmark: Benchmark, runtime: Runtime, expec
         "view_bank": getattr(config.method, "view_bank", 0) or 0,
         "classifier_views": max((stage.classifier_views for stage in expected.stages), default=0),
         "batch_norm": config.model.batch_norm,
-        "dataset": {"fingerprint": benchmark.dataset.fingerprint, **benchmark.dataset.details},
+        "dataset": {
+            "fingerprint": benchmark.dataset.fingerprint,
+            "content": benchmark.dataset.content,
+            **benchmark.dataset.details,
+        },
+        "copies": benchmark.copies(),
         "world_size": runtime.world_size,
         "zero_stage": config.engine.zero_stage,
         "precision": runtime.precision,

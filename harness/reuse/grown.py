@@ -1,6 +1,7 @@
 """Going on in a dataset that has changed: an earlier run's classes are found by name, and their images by content."""
 
 from collections import defaultdict, deque
+from copy import copy
 from dataclasses import dataclass
 
 import numpy as np
@@ -60,6 +61,14 @@ def _found_again(benchmark: Benchmark, task: TaskImages) -> dict[str, Ids]:
     return found
 
 
+def _scored_copies(benchmark: Benchmark, index: int, found: dict[str, Ids]) -> int:
+    """How many scored images would be copies of trained ones, if the task `index` had the images `found`."""
+    trial = copy(benchmark)
+    trial.train = [*benchmark.train[:index], found["train"], *benchmark.train[index + 1 :]]
+    trial.held_out = [*benchmark.held_out[:index], found["held_out"], *benchmark.held_out[index + 1 :]]
+    return 0 if benchmark.scores_copies else trial.copies()["scored"]
+
+
 def grown_from(old: Earlier, config: Config, plain: Benchmark) -> Grown:
     """`plain` is what `config` gives with no earlier run."""
     if old.images is None:
@@ -77,6 +86,9 @@ def grown_from(old: Earlier, config: Config, plain: Benchmark) -> Grown:
         if lost := np.concatenate([images[role].labels[found[role] < 0] for role in ROLES]).tolist():
             classes = some(benchmark.class_names[label] for label in sorted(set(lost)))
             reason = f"{len(lost):,} of its images are gone or changed, in {classes}"
+            break
+        if leaked := _scored_copies(benchmark, kept, found):
+            reason = f"{leaked:,} images would be both trained on and scored, as copies"
             break
         added = len(benchmark.train[kept]) + len(benchmark.held_out[kept]) - sum(map(len, found.values()))
         if added and not has_new_classes:

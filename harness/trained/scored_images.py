@@ -2,24 +2,23 @@
 
 import logging
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from harness.benchmark.copies import are_among
 from harness.benchmark.data import reading
 from harness.benchmark.memory import first_of_each_class
 from harness.benchmark.protocol import Benchmark
 from harness.benchmark.tasks import Task
 from harness.config import Config, differences, load_config
 from harness.config.files import dotted
-from harness.storage.entries import Damaged
-from harness.storage.folder import Results
-from harness.storage.images import read_images
+from harness.storage.folder import Results, read_config
+from harness.storage.images import Images, known_images
 from sharding import open_dataset
-from sharding.dataset import Dataset, Split
+from sharding.dataset import Dataset, Hashes, Split
 from sharding.errors import InputError, some
 from sharding.plan import Ids
 
@@ -65,8 +64,7 @@ class OtherImages(Benchmark):
         labels = self.labels[split]
         ids = self._known(labels, config.data.path)
         self.dataset.check(split, ids)
-        if split == "train":
-            ids = self._not_learned(ids, folder, results, task)
+        ids = self._not_learned(ids, folder, results, task)
         ids = first_of_each_class(ids, labels, config.data.test_per_class)
         self.held_out = [ids[(labels[ids] >= own.old_classes) & (labels[ids] < own.seen_classes)] for own in self.tasks]
 
@@ -84,19 +82,56 @@ class OtherImages(Benchmark):
         return ids
 
     def _not_learned(self, ids: Ids, folder: Path, results: Results, task: Task) -> Ids:
-        """Data with no test split may well be the run's own, grown."""
-        with suppress(Damaged):
-            trained = [images["train"] for images in read_images(folder, results)[: task.index + 1]]
-            marks = np.concatenate([own.labels.astype(np.int64) << 32 | own.checksums for own in trained])
-            ours = self.labels["train"][ids].astype(np.int64) << 32 | self.dataset.checksums("train", ids)
-            learned = np.isin(ours, marks)
-            if learned.all():
-                raise InputError("data.path has no test split, and the model has been trained on all of its images.")
-            if learned.any():
-                log.warning(f"Left out {learned.sum():,} images that the model has been trained on.")
-            return ids[~learned]
-        log.warning("data.path has no test split, so all of it is scored, even images that the model has learned.")
-        return ids
+        """Those of `ids` that the model was not trained on, in whichever split and form they are now."""
+        known = known_images(folder, read_config(folder), results) or []
+        trained = [images["train"] for images in known[: task.index + 1]]
+        learned = self._learned(ids, trained) if trained else np.zeros(len(ids), bool)
+        obstacle = None if learned.any() else self._unrecognisable(trained, results["dataset"])
+        if obstacle and self.held_out_split == "train":
+            raise InputError(
+                f"data.path has no test split, and the images that the model was trained on cannot be told from the "
+                f"others: {obstacle}. Name images that it has not seen as a test split, with data.path=TRAIN::TEST."
+            )
+        if obstacle:
+            log.warning(f"The test split is taken to hold no training image. That cannot be checked: {obstacle}.")
+        if learned.all():
+            which = "has no test split" if self.held_out_split == "train" else "has a test split"
+            raise InputError(f"data.path {which}, and the model has been trained on all of its images.")
+        if learned.any():
+            log.warning(f"Left out {learned.sum():,} images that the model has been trained on.")
+        return ids[~learned]
+
+    def _learned(self, ids: Ids, trained: list[Images]) -> np.ndarray:
+        """By the hash of the original, or by the label and the CRC-32 of either the original or the stored image."""
+
+        def marks(labels: np.ndarray, checksums: np.ndarray) -> Hashes:
+            return labels.astype(np.uint64) << 32 | checksums.astype(np.uint32)
+
+        split, known = self.held_out_split, [marks(own.labels, own.checksums) for own in trained]
+        for own in trained:
+            known += [] if own.hashes is None else [own.hashes, marks(own.labels, own.hashes)]
+        labels, hashes = self.labels[split][ids], self.dataset.hashes(split)[ids]
+        ours = np.stack([hashes, marks(labels, hashes), marks(labels, self.dataset.checksums(split, ids))])
+        return np.asarray(are_among(ours, np.concatenate(known)).any(0))
+
+    def _unrecognisable(self, trained: list[Images], run_data: Mapping[str, Any]) -> str | None:
+        """Why a trained image might be here and match nothing."""
+        if not trained:
+            return "the run has no list of its images, and its data is no longer in its place"
+        theirs, ours = (
+            [details.get(key) for key in ("format", "max_side")] for details in (run_data, self.dataset.details)
+        )
+        if theirs != ours and trained[0].hashes is None and _is_converted(run_data):
+            return "the run's data was a pack that changed its images, and kept no checksums of the originals"
+        if theirs != ours and self.dataset.content is None and _is_converted(self.dataset.details):
+            return "this pack changed its images, and kept no checksums of the originals, as a new `cil pack` does"
+        return None
+
+
+def _is_converted(details: Mapping[str, Any]) -> bool:
+    """Whether data may be a pack that stores other bytes than its source had."""
+    is_changed = details.get("max_side") or details.get("value_range")
+    return details.get("format") == "ffcv" or (details.get("format") == "webdataset" and bool(is_changed))
 
 
 def image_name(dataset: Dataset, split: Split, sample: int) -> str:

@@ -1,7 +1,9 @@
 """Image files to pixels, by one set of rules: EXIF rotation is applied, alpha is dropped, the result is 8-bit RGB."""
 
+import hashlib
 import io
 import os
+import zlib
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -56,6 +58,12 @@ def read_file(path: str | os.PathLike[str]) -> bytes:
             return file.readall()
     except OSError as error:
         raise BadImageError(str(path), f"cannot be read ({error.strerror})") from error
+
+
+def image_hash(data: Stored) -> int:
+    """64 bits that tell stored images apart: four bytes of the SHA-256, and then the CRC-32."""
+    form, content = (b"", data) if isinstance(data, bytes) else (f"{data.dtype}{data.shape}".encode(), data.tobytes())
+    return int.from_bytes(hashlib.sha256(form + content).digest()[:4]) << 32 | zlib.crc32(content)
 
 
 def read_image(path: str | os.PathLike[str], value_range: ValueRange | None = None) -> Pixels:

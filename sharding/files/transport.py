@@ -7,6 +7,7 @@ import os
 import select
 import signal
 import subprocess
+import tempfile
 import time
 import urllib.error
 import urllib.request
@@ -17,6 +18,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from sharding.errors import InputError
+from sharding.files.notes import digest, remembered
 
 T = TypeVar("T")
 Chunks = Generator[bytes, None, None]
@@ -92,6 +94,55 @@ def read_whole(file: StoredFile) -> bytes:
         return buffer.getvalue()
 
     return retrying(file.address, attempt)
+
+
+class Download:
+    """What a remote address holds now. It is fetched to find out, unless the caller or the server vouches for it."""
+
+    def __init__(self, address: str, sha256: str | None = None) -> None:
+        self.address, self._fetched = address, ""
+        self._copy = tempfile.NamedTemporaryFile(prefix="cil-shard-")  # noqa: SIM115 - until `close`
+        self.sha256 = sha256 or remembered("etags", self._version(), lambda: self._fetch().encode()).decode()
+
+    def path(self) -> str:
+        """Of a temporary copy."""
+        if (self._fetched or self._fetch()) != self.sha256:
+            raise InputError(f"{self.address} changed while it was being read. Start again once it is in place.")
+        return self._copy.name
+
+    def close(self) -> None:
+        with suppress(OSError):  # a full disk, which `_fetch` has reported
+            self._copy.close()
+
+    def _version(self) -> str | None:
+        """A key made of the server's strong ETag, which promises the same bytes."""
+        if is_url(self.address):
+            request = urllib.request.Request(self.address, method="HEAD")
+            with suppress(OSError, http.client.HTTPException), urllib.request.urlopen(request, None, 10) as response:
+                if (tag := response.headers.get("ETag", "")).startswith('"'):
+                    return digest(self.address, tag, *map(response.headers.get, ("Content-Length", "Last-Modified")))
+        return None
+
+    def _fetch(self) -> str:
+        def attempt() -> str:
+            self._copy.seek(0)
+            self._copy.truncate()
+            checksum = hashlib.sha256()
+            with closing(chunks(self.address)) as stream:
+                for chunk in stream:
+                    checksum.update(chunk)
+                    try:
+                        self._copy.write(chunk)
+                        self._copy.flush()
+                    except OSError as error:
+                        raise InputError(
+                            f"Cannot copy {self.address} to {self._copy.name} ({error.strerror}). Set TMPDIR to a "
+                            "folder with room for four shards."
+                        ) from error
+            return checksum.hexdigest()
+
+        self._fetched = retrying(self.address, attempt)
+        return self._fetched
 
 
 def read_range(address: str, offset: int, size: int) -> bytes | None:

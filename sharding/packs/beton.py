@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from sharding.dataset import Crop, Dataset, Loader, LoaderOptions, Needs, Reading, Split
+from sharding.dataset import Crop, Dataset, Hashes, Loader, LoaderOptions, Needs, Reading, Split
 from sharding.errors import InputError
 from sharding.files import transport
 from sharding.files.images import Stored
@@ -49,12 +49,25 @@ def adapter() -> ModuleType:
 
 class BetonDataset(Dataset):
     def __init__(
-        self, manifest: Manifest, file: transport.StoredFile, records: dict[Split, Records], details: dict[str, Any]
+        self,
+        manifest: Manifest,
+        file: transport.StoredFile,
+        records: dict[Split, Records],
+        hashes: dict[Split, Hashes],
+        details: dict[str, Any],
     ) -> None:
         self.class_names, self.fingerprint, self.details = manifest.class_names, manifest.fingerprint, details
         self.file, self.table_checksum = file, manifest.table_checksum
+        self._content, self._hashes = manifest.content, hashes
         self.crcs = {split: np.ascontiguousarray(rows["crc"]) for split, rows in records.items()}
         self.labels = {split: np.ascontiguousarray(rows["label"]) for split, rows in records.items()}
+
+    @property
+    def content(self) -> str | None:
+        return self._content
+
+    def hashes(self, split: Split) -> Hashes:
+        return self._hashes[split]
 
     def checksums(self, split: Split, ids: Ids) -> NDArray[np.uint32]:
         return self.crcs[split][ids]

@@ -14,7 +14,7 @@ from typing import Any
 import cv2
 import numpy as np
 
-from sharding.dataset import Split
+from sharding.dataset import Hashes, Split
 from sharding.errors import InputError
 from sharding.files import images, transport
 from sharding.files.atomic import atomically
@@ -37,6 +37,7 @@ class Conversion:
         self._source_ids: dict[Split, Ids] = {}
         self.facts: dict[Split, np.ndarray] = {}
         self.labels: dict[Split, np.ndarray] = {}
+        self.hashes: dict[Split, Hashes] = {}
         self.skipped: list[dict[str, str | int]] = []
 
     def run(self, pool: Executor, skip_bad: bool, advance: Callable[[int], None]) -> None:
@@ -59,6 +60,7 @@ class Conversion:
             facts = np.concatenate([np.zeros(0, FACTS), *parts])
             kept = self._source_ids[split] = np.flatnonzero(facts["size"])
             self.facts[split], self.labels[split] = facts[kept], self.source.labels[split][kept]
+            self.hashes[split] = self.source.hashes(split)[kept]
 
     def read(self, split: Split, sample: int) -> bytes:
         offset, size, crc = self.facts[split][sample].item()[:3]

@@ -1,6 +1,7 @@
 """A pack's description of itself: `manifest.json`, written last, and `index.npz`, which says where each sample is."""
 
 import hashlib
+import io
 import json
 import re
 from dataclasses import asdict, dataclass
@@ -8,12 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from sharding.dataset import Split
+from sharding.dataset import Hashes, Split
 from sharding.errors import InputError
 from sharding.files import transport
 from sharding.files.atomic import atomically
 from sharding.files.notes import digest
 from sharding.files.records import require_format
+from sharding.plan import Ids
+from sharding.sources.source import SPLITS
 from sharding.sources.tar_index import Records
 
 VERSION = 1
@@ -58,24 +61,47 @@ class Manifest:
     test_split: str | None = None  # the source's name for it
     value_range: list[float] | None = None  # that its images were scaled from
     source_max_side: int | None = None  # if the source was itself resized
+    source_content: str | None = None  # a pack that has it also has its original images' hashes in its index
+
+    @property
+    def content(self) -> str | None:
+        return self.source_content and self._as_packed(self.source_content)
 
     @property
     def fingerprint(self) -> str:
-        """The source's own, if the pack holds the same images."""
+        return self._as_packed(self.source_fingerprint)
+
+    def _as_packed(self, of_source: str) -> str:
+        """The source's own digest, if the pack holds the same images."""
         if self.max_side is None and not self.skipped:
-            return self.source_fingerprint
+            return of_source
         skipped = [(sample["split"], sample["id"]) for sample in self.skipped]
-        return digest(self.source_fingerprint, self.max_side, self.quality, skipped)
+        return digest(of_source, self.max_side, self.quality, skipped)
+
+    def source_ids(self, split: Split) -> Ids:
+        """Each sample's id in the source."""
+        skipped = [int(sample["id"]) for sample in self.skipped if sample["split"] == split]
+        return np.delete(np.arange(self.counts[split] + len(skipped)), skipped)
 
     def write(self, folder: Path) -> None:
         with atomically(folder / MANIFEST) as partial:
             partial.write_text(json.dumps(asdict(self), indent=1) + "\n")
 
 
-def write_index(folder: Path, records: dict[Split, Records]) -> Entry:
+def write_index(folder: Path, records: dict[Split, Records], hashes: dict[Split, Hashes]) -> Entry:
     with atomically(folder / INDEX) as partial, partial.open("wb") as file:
-        np.savez(file, train=records["train"], test=records["test"])
+        np.savez(
+            file, train=records["train"], test=records["test"], train_hashes=hashes["train"], test_hashes=hashes["test"]
+        )
     return Entry.of(folder / INDEX)
+
+
+def read_index(file: transport.StoredFile) -> tuple[dict[Split, Records], dict[Split, Hashes]]:
+    """Where the samples are, and what `Dataset.hashes` gives."""
+    with np.load(io.BytesIO(transport.read_whole(file))) as index:
+        records = {split: index[split] for split in SPLITS}
+        stored = {split: rows["size"].astype(np.uint64) << 32 | rows["crc"] for split, rows in records.items()}
+        return records, {split: index.get(f"{split}_hashes", stored[split]) for split in SPLITS}
 
 
 def read_manifest(address: str) -> Manifest:

@@ -1,6 +1,5 @@
 """Opening whatever a path holds: one of our packs, or else a dataset as its user has it."""
 
-import io
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +8,7 @@ from sharding.dataset import Dataset, Reading
 from sharding.errors import InputError
 from sharding.files import transport
 from sharding.files.notes import digest
-from sharding.packs.manifest import INDEX, MANIFEST, UNFINISHED, Manifest, read_manifest
+from sharding.packs.manifest import INDEX, MANIFEST, UNFINISHED, Manifest, read_index, read_manifest
 from sharding.sources import splits
 from sharding.sources.file_names import is_clutter
 from sharding.sources.levels import check_levels
@@ -88,14 +87,15 @@ def open_pack(address: str, reading: Reading) -> Dataset:
 
 
 def _packed(address: str, manifest: Manifest) -> Dataset:
-    with np.load(io.BytesIO(transport.read_whole(manifest.index.beside(address)))) as index:
-        records = {split: index[split] for split in SPLITS}
+    records, hashes = read_index(manifest.index.beside(address))
     files = [entry.beside(address) for entry in manifest.files]
     side = min(filter(None, (manifest.max_side, manifest.source_max_side)), default=None)
     details = {"format": manifest.format, "max_side": side, "skipped": len(manifest.skipped)}
     if manifest.format == "ffcv":
         from sharding.packs.beton import BetonDataset
 
-        return BetonDataset(manifest, files[0], records, details)
+        return BetonDataset(manifest, files[0], records, hashes, details)
     none = {split: np.empty(0, np.int64) for split in SPLITS}  # packing decoded every image
-    return ShardSource(manifest.class_names, files, records, manifest.fingerprint, details, suspects=none)
+    source = ShardSource(manifest.class_names, files, records, hashes, manifest.fingerprint, details, suspects=none)
+    source.unscaled_content = manifest.content
+    return source

@@ -16,6 +16,7 @@ from sharding.errors import InputError, some, suggestion
 from sharding.files import images
 from sharding.files.atomic import atomically
 from sharding.files.lock import Busy, FolderLock
+from sharding.files.notes import digest
 from sharding.loaders.threads import thread_pool
 from sharding.packs import beton, repair
 from sharding.packs.conversion import Conversion
@@ -114,8 +115,8 @@ def _require_usable(out: Path, path: str) -> None:
 
 def _same_pack(out: Path, source: Source, packing: Packing) -> Manifest:
     found = read_manifest(str(out / MANIFEST))
-    wanted = packing.format, source.fingerprint, packing.max_side, packing.resized_quality
-    if (found.format, found.source_fingerprint, found.max_side, found.quality) != wanted:
+    wanted = packing.format, packing.max_side, packing.resized_quality
+    if (found.format, found.max_side, found.quality) != wanted or not repair.is_made_from(source, out, found):
         raise InputError(f"--out {out} holds a pack of other data, or with other options. Choose a new folder.")
     return found
 
@@ -130,7 +131,7 @@ def _claim(out: Path, path: str, source: Source, packing: Packing) -> None:
         "max_side": packing.max_side,
         "quality": packing.resized_quality,
     }
-    stamps = [source.stamp(split, np.arange(len(source.labels[split]))) for split in SPLITS]
+    stamps = [source.content or digest(source.fingerprint, *map(source.hashes, SPLITS))]
     note = out / UNFINISHED / "job.json"
     if note.exists():
         earlier = json.loads(note.read_text())
@@ -170,12 +171,13 @@ def _write(source: Source, out: Path, packing: Packing, progress: Progress) -> M
         counts=counts,
         skipped=samples.skipped,
         class_names=source.class_names,
-        index=write_index(out, records),
+        index=write_index(out, records, samples.hashes),
         files=files,
         table_checksum=table_checksum,
         test_split=source.test_split,
         value_range=source.details.get("value_range"),
         source_max_side=source.details["max_side"],
+        source_content=source.content,
     )
     manifest.write(out)
     return manifest

@@ -1,6 +1,7 @@
 """Verifying a finished pack, and writing its damaged shards again from the source."""
 
 import hashlib
+import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -10,11 +11,11 @@ import numpy as np
 from sharding.dataset import Split
 from sharding.errors import InputError, some
 from sharding.files.atomic import atomically
-from sharding.files.images import BadImageError
+from sharding.files.images import BadImageError, decode
 from sharding.loaders.threads import thread_pool
 from sharding.packs.conversion import convert
-from sharding.packs.manifest import INDEX, MANIFEST, Entry, Manifest, read_manifest
-from sharding.sources.source import SPLITS, Source
+from sharding.packs.manifest import MANIFEST, Entry, Manifest, read_index, read_manifest
+from sharding.sources.source import SPLITS, Source, blocks
 from sharding.sources.tar_index import Records
 
 VERIFYING = "Verifying"  # the phase that counts files
@@ -44,11 +45,41 @@ def verified(folder: Path, progress: Callable[[str, int, int], None]) -> Manifes
     return manifest
 
 
+def is_made_from(source: Source, folder: Path, manifest: Manifest) -> bool:
+    """Whether the source has the images that were packed. A pack with no `content` is compared image by image."""
+    if manifest.source_content and source.content:
+        return manifest.source_content == source.content
+    if manifest.source_fingerprint != source.fingerprint:
+        return False
+    try:
+        records, _ = read_index(manifest.index.beside(str(folder / MANIFEST)))
+    except InputError:  # then the whole pack is written again
+        return True
+
+    def checksum(split: Split, sample: int) -> int | None:
+        """Of the image as it would be packed now."""
+        outcome = convert(source, manifest.max_side, manifest.quality, split, sample)
+        if isinstance(outcome, BadImageError):
+            return None
+        data, _, (*_, is_plain, _) = outcome
+        return zlib.crc32(decode(data, "").tobytes() if manifest.format == "ffcv" and not is_plain else data)
+
+    with thread_pool("compare") as pool:
+        for split in SPLITS:
+            ids, packed = manifest.source_ids(split), records[split]["crc"]
+            skipped = np.delete(np.arange(len(source.labels[split])), ids).tolist()
+            if any(checksum(split, sample) is not None for sample in skipped):
+                return False
+            for rows in blocks(np.flatnonzero(source.checksums(split, ids) != packed)):
+                if list(pool.map(partial(checksum, split), ids[rows].tolist())) != packed[rows].tolist():
+                    return False
+    return True
+
+
 def rewrite_shards(source: Source, folder: Path, manifest: Manifest, damaged: list[Entry]) -> None:
     from sharding.packs.shard_writer import write_shard
 
-    with np.load(folder / INDEX) as index:
-        records = {split: index[split] for split in SPLITS}
+    records, _ = read_index(manifest.index.beside(str(folder / MANIFEST)))
     for entry in damaged:
         split: Split = "train" if entry.name.startswith("train") else "test"
         with atomically(folder / entry.name) as unfinished:
@@ -62,8 +93,7 @@ def rewrite_shards(source: Source, folder: Path, manifest: Manifest, damaged: li
 def _samples(
     source: Source, manifest: Manifest, split: Split, records: Records, entry: Entry
 ) -> Iterator[tuple[int, int, str, bytes]]:
-    skipped = [int(sample["id"]) for sample in manifest.skipped if sample["split"] == split]
-    originals = np.delete(np.arange(len(source.labels[split])), skipped)
+    originals = manifest.source_ids(split)
     ids = np.flatnonzero(records["shard"] == manifest.files.index(entry))
     outcomes = map(partial(convert, source, manifest.max_side, manifest.quality, split), originals[ids].tolist())
     for sample, outcome in zip(ids.tolist(), outcomes, strict=True):

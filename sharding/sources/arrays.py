@@ -10,7 +10,7 @@ from importlib import resources
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from sharding.dataset import Reading, Split
 from sharding.errors import InputError, some
@@ -35,6 +35,9 @@ class ArrayImages(Images):
     def name(self, row: int) -> str:
         return f"{self._origin} image {row}"
 
+    def stamp(self, rows: Ids) -> str:
+        return digest(self.values.shape, self.values.dtype, rows)
+
 
 class PixelSource(RowSource):
     def _fingerprint(self) -> str:
@@ -44,8 +47,8 @@ class PixelSource(RowSource):
     def check(self, split: Split, ids: Ids) -> None:
         """There is nothing to decode."""
 
-    def checksums(self, split: Split, ids: Ids) -> NDArray[np.uint32]:
-        return np.array([self.checksum(split, sample) for sample in ids.tolist()], np.uint32)
+    def stamp(self, split: Split, ids: Ids) -> str:
+        return digest(self.fingerprint, split, super().stamp(split, ids))  # this fingerprint is of every value
 
 
 class ArraySource(PixelSource):

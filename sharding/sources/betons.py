@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from sharding.dataset import Reading
 from sharding.errors import InputError, some
 from sharding.files import images, transport
-from sharding.files.notes import digest
+from sharding.files.notes import digest, files_stamp
 from sharding.files.places import Place
 from sharding.plan import Ids
 from sharding.sources import columns
@@ -59,8 +59,8 @@ class BetonImages(Images):
     def typical_side(self) -> int:
         return int(np.median(np.minimum(self._cells["width"], self._cells["height"])))
 
-    def stamp(self, rows: Ids) -> object:
-        return self._path.stat().st_mtime_ns
+    def stamp(self, rows: Ids) -> str | None:
+        return files_stamp([self._path], self._cells["start"][rows])
 
     def summary(self, labels: NDArray[np.int32]) -> str:
         return digest(labels, self._sizes, self.contents(len(labels)))

@@ -3,7 +3,6 @@
 import os
 from array import array
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +10,7 @@ from numpy.typing import NDArray
 
 from sharding.errors import InputError, some
 from sharding.files import images
-from sharding.files.notes import digest
+from sharding.files.notes import digest, file_mark, files_stamp
 from sharding.files.places import Place, whole_file
 from sharding.plan import Ids
 from sharding.sources import splits
@@ -20,7 +19,7 @@ from sharding.sources.file_names import canonical, is_clutter, is_sidecar
 from sharding.sources.rows import Images, Rows
 from sharding.sources.tree import Folder
 
-File = tuple[str, int, int]  # path from the split's folder, bytes, modification time
+File = tuple[str, int, int]  # path from the split's folder, bytes, `file_mark`
 
 
 class Files(Images):
@@ -41,29 +40,24 @@ class Files(Images):
     def places(self, rows: Ids) -> list[Place]:
         return [whole_file(self.name(row)) for row in rows.tolist()]
 
-    def stamp(self, rows: Ids) -> object:
-        facts = np.zeros((len(rows), 2), np.int64)
-        for place, row in enumerate(rows.tolist()):
-            with suppress(OSError):  # refused when it is read
-                status = os.stat(self.name(row))  # noqa: PTH116
-                facts[place] = status.st_size, status.st_mtime_ns
-        return facts
+    def stamp(self, rows: Ids) -> str | None:
+        return files_stamp([self.name(row) for row in rows.tolist()])
 
 
 class Listing(Files):
     """The files of one split, class after class. The fingerprint knows every file's size."""
 
     def __init__(self, folder: Path, classes: Iterable[list[File]]) -> None:
-        joined, lengths, sizes, times, self.counts = bytearray(), array("q", [0]), array("q"), array("q"), []
+        joined, lengths, sizes, marks, self.counts = bytearray(), array("q", [0]), array("q"), array("q"), []
         for files in classes:
             files.sort(key=lambda file: canonical(file[0]))
             names = [os.fsencode(file[0]) for file in files]
             joined += b"".join(names)
             lengths.extend(map(len, names))
             sizes.extend(file[1] for file in files)
-            times.extend(file[2] for file in files)
+            marks.extend(file[2] for file in files)
             self.counts.append(len(files))
-        starts, self._sizes, self._times = np.cumsum(lengths), np.asarray(sizes), np.asarray(times)
+        starts, self._sizes, self._marks = np.cumsum(lengths), np.asarray(sizes), np.asarray(marks)
         super().__init__(folder, joined, starts[:-1], starts[1:])
 
     def places(self, rows: Ids) -> list[Place]:
@@ -72,8 +66,9 @@ class Listing(Files):
         names = os.fsdecode(b"\0".join([self._names[start:end] for start, end in spans])).split("\0")
         return [whole_file(f"{self.folder}/{name}") for name in names if name]
 
-    def stamp(self, rows: Ids) -> object:
-        return self._times[rows]
+    def stamp(self, rows: Ids) -> str | None:
+        names = bytes(self._names[self._starts[rows[0]] : self._ends[rows[-1]]])
+        return digest(self.folder, names, self._marks[rows]) if self._marks[rows].all() else None
 
     def summary(self, labels: NDArray[np.int32]) -> str:
         return digest(labels, self._sizes, self.contents(len(labels)))
@@ -126,4 +121,4 @@ def walk(root: Path, prefix: str = "") -> Iterator[File]:
                 if not entry.is_file():  # opening a named pipe would hang
                     raise InputError(f"{entry.path} is a broken link, or not a file. Expected is an image.")
                 status = entry.stat()
-                yield prefix + entry.name, status.st_size, status.st_mtime_ns
+                yield prefix + entry.name, status.st_size, file_mark(status)

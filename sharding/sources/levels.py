@@ -19,7 +19,8 @@ FEWEST_CHOSEN_LEVELS, MOST_CHOSEN_CLIPPED = 16, 0.5
 
 def check_levels(source: Source, where: str, accepted: bool) -> list[str]:
     """Refuse a set that would be crushed for lack of a range. A range that the user chose only gets notices."""
-    key = digest(source.fingerprint, source.value_range)
+    stamp = source.stamp("train", np.array(source.examples(EXAMPLES)))
+    key = stamp and digest(stamp, source.value_range)
     found = json.loads(remembered("levels", key, partial(_measure, source)))
     if not found:
         unused = f"data.value_range has no effect: it scales images of more than 8 bits, and {where} shows none."

@@ -18,7 +18,7 @@ from sharding.sources import columns, splits
 from sharding.sources.classes import Labels
 from sharding.sources.file_names import canonical, is_image
 from sharding.sources.folders import Files
-from sharding.sources.rows import Images, Rows, Splits, rows_by_split
+from sharding.sources.rows import Rows, Splits, rows_by_split
 from sharding.sources.sheets import Sheet
 from sharding.sources.tree import Folder
 
@@ -56,13 +56,6 @@ class Listed(Files):
     def name(self, row: int) -> str:
         folder = str(self.labels.values[self.labels.codes[row]]) if self.in_class_folders else ""
         return os.path.join(self.folder, folder, self.written(row).lstrip(self.idle)) + self.extension  # noqa: PTH118
-
-    def shared_with(self, test: Images) -> int:
-        if not isinstance(test, Listed) or test.folder != self.folder or self.in_class_folders:
-            return 0
-        theirs = np.unique(test.hashes)
-        parts = np.array_split(self.hashes, 64)
-        return sum(int((theirs.take(theirs.searchsorted(part), mode="clip") == part).sum()) for part in parts)
 
 
 def listed_rows(paths: Paths, rows: Ids | None, labels: Labels, origin: Path, root: Folder, split: str) -> Rows:
@@ -156,14 +149,16 @@ def file_splits(path: Path, root: Folder, split: str, reading: Reading) -> Split
     found = [column for column, cells in sheet.sample.items() if columns.is_split_column(column, cells)]
     found = [column for column in found if column != reading.label_column and sheet.sample[column]]
     if not found:
-        return {split: lambda: _rows(*_read(sheet, None, reading)[:2], path, root, split, None)}
+        return {split: lambda: _rows(*_read(sheet, None, reading)[:2], path, root, split, None, reading)}
     paths, labels, cells = _read(sheet, found[0], reading)
     by_split = rows_by_split(found[0], cells, path)
-    return {name: partial(_rows, paths, labels, path, root, name, rows) for name, rows in by_split.items()}
+    return {name: partial(_rows, paths, labels, path, root, name, rows, reading) for name, rows in by_split.items()}
 
 
-def _rows(paths: Paths, texts: Labels, origin: Path, root: Folder, split: str, rows: Ids | None) -> Rows:
-    labels = _parsed(texts if rows is None else texts.take(rows), origin)
+def _rows(
+    paths: Paths, texts: Labels, origin: Path, root: Folder, split: str, rows: Ids | None, reading: Reading
+) -> Rows:
+    labels = _parsed(texts if rows is None else texts.take(rows), origin, reading.accepted)
     if rows is not None:  # as long as the whole column again, which is what `listed_rows` takes
         codes = np.zeros(len(texts.codes), np.int32)
         codes[rows] = labels.codes
@@ -245,12 +240,15 @@ class _Coded:
         return Labels(np.asarray(self._codes), list(self._known))
 
 
-def _parsed(texts: Labels, origin: Path) -> Labels:
+def _parsed(texts: Labels, origin: Path, accepted: bool) -> Labels:
     """Numbers if all are whole numbers, however a spreadsheet wrote them, and otherwise names."""
     numbers = [re.fullmatch(r"'?([+-]?\d+)(?:[.,]0+)?", text) for text in texts.values]
     values: list[int] | list[str] = [canonical(text) for text in texts.values]
     if all(numbers):
         values = [int(number[1]) for number in numbers if number]
+        thousands = [text for text in texts.values if re.fullmatch(r"'?[+-]?[1-9]\d{0,2}[.,]000", text)]
+        if thousands and not accepted and not all(re.search(r"[.,]000$", text) for text in texts.values):
+            raise InputError(f"{origin} has the label {thousands[0]}, which may be thousands. Write it as digits only.")
     elif all(re.fullmatch(r"[+-]?\d*[.,]?\d+", text) for text in texts.values):
         raise InputError(f"{origin} has labels such as {some(texts.values)}. Expected are names or whole numbers.")
     spellings: dict[str, str] = {}

@@ -2,20 +2,23 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sharding.dataset import Split
+from sharding.dataset import Hashes, Split
 from sharding.files import images
-from sharding.files.notes import digest
+from sharding.files.notes import digest, remembered_together
 from sharding.files.places import Place
+from sharding.loaders.threads import thread_pool
 from sharding.plan import Ids
 from sharding.sources import columns, splits
 from sharding.sources.classes import Labels
-from sharding.sources.source import Source
+from sharding.sources.source import Source, blocks
 
 FILES_HASHED = 256  # of each split
 SplitLabels = dict[Split, NDArray[np.int32]]
@@ -39,12 +42,14 @@ class Images(ABC):
         """Where other processes find what `stored` gives. None if only this one can read it."""
         return None
 
-    def stamp(self, rows: Ids) -> Any:
-        """Changes when one of these images does, if the fingerprint might not."""
-        return None
+    @abstractmethod
+    def stamp(self, rows: Ids) -> str | None:
+        """As `Source.stamp`."""
 
-    def shared_with(self, test: "Images") -> int:
-        """How many of these are known to be among the `test` images too."""
+    def hash(self, row: int, to_remember: bool = False) -> int:
+        """0 for an unreadable image, and for one that `stamp` does not cover if the hash is to be remembered."""
+        with suppress(images.BadImageError):  # refused when it is checked or packed
+            return images.image_hash(self.stored(row))
         return 0
 
     def summary(self, labels: NDArray[np.int32]) -> str:
@@ -74,8 +79,7 @@ class RowSource(Source):
         self.seekable = all(part.seekable for part in parts.values())
         self.details = {"format": kind, "max_side": parts["train"].max_side, "skipped": 0}
         self.fingerprint = self._fingerprint()
-        if "test" in parts and (shared := parts["train"].shared_with(parts["test"])):
-            self.notices = (f"{shared:,} training images are in the test split too, so scores will be too high.",)
+        self._hashes: dict[Split, Hashes] = {}
 
     def _fingerprint(self) -> str:
         return digest(self.class_names, *(part.summary(self.labels[split]) for split, part in self.parts.items()))
@@ -89,8 +93,21 @@ class RowSource(Source):
     def places(self, split: Split, ids: Ids) -> list[Place] | None:
         return self.parts[split].places(ids)
 
-    def stamp(self, split: Split, ids: Ids) -> str:
-        return digest(self.fingerprint, self.parts[split].stamp(ids) if len(ids) else None)
+    def stamp(self, split: Split, ids: Ids) -> str | None:
+        return self.parts[split].stamp(ids)
+
+    def hashes(self, split: Split) -> Hashes:
+        def read(ids: Ids) -> bytes:
+            return np.array([self.parts[split].hash(row, True) for row in ids.tolist()], np.uint64).tobytes()
+
+        if split not in self._hashes:
+            parts = blocks(np.arange(len(self.labels[split])))
+            with thread_pool("hash", None if self.seekable else 1) as pool:
+                notes = remembered_together("hashes", parts, partial(self.stamp, split), read, pool)
+            found = np.frombuffer(bytearray().join(notes), np.uint64)
+            found[found == 0] = [self.parts[split].hash(row) for row in np.flatnonzero(found == 0).tolist()]
+            self._hashes[split] = found
+        return self._hashes[split]
 
 
 Splits = dict[str, Callable[[], Rows]]  # by the dataset's own names; a split is read only if it is used

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sharding.dataset import Loader, LoaderOptions, Split
+from sharding.dataset import Hashes, Loader, LoaderOptions, Split
 from sharding.errors import InputError
 from sharding.files import images, transport
 from sharding.files.node_cache import open_cache
+from sharding.files.notes import digest
 from sharding.files.places import Place
 from sharding.plan import Ids
 from sharding.sources.source import MAX_HELD_BYTES, Source, require_small
@@ -27,6 +28,7 @@ class ShardSource(Source):
         class_names: list[str],
         shards: list[transport.StoredFile],
         records: dict[Split, Records],
+        hashes: dict[Split, Hashes],
         fingerprint: str,
         details: dict[str, Any],
         names: dict[Split, NDArray[np.bytes_]] | None = None,
@@ -34,6 +36,7 @@ class ShardSource(Source):
     ) -> None:
         self.class_names, self.fingerprint, self.details = class_names, fingerprint, details
         self.shards, self.records, self._names, self._suspects = shards, records, names, suspects
+        self._hashes = hashes
         self.labels = {split: np.ascontiguousarray(rows["label"]) for split, rows in records.items()}
         self.remote = any(transport.is_remote(shard.address) for shard in shards)
         self.seekable = not self.remote
@@ -82,6 +85,12 @@ class ShardSource(Source):
 
     def typical_side(self) -> int | None:
         return None if self.remote else super().typical_side()
+
+    def hashes(self, split: Split) -> Hashes:
+        return self._hashes[split]
+
+    def stamp(self, split: Split, ids: Ids) -> str:
+        return digest(self.hashes(split)[ids], self.checksums(split, ids))
 
     def checksums(self, split: Split, ids: Ids) -> NDArray[np.uint32]:
         return self.records[split]["crc"][ids]

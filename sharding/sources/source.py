@@ -1,9 +1,8 @@
 """A dataset whose samples can be read one by one as image files: what `cil pack` takes."""
 
-import zlib
 from abc import abstractmethod
 from contextlib import suppress
-from functools import partial
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,14 +10,13 @@ from numpy.typing import NDArray
 from sharding.dataset import Dataset, Loader, LoaderOptions, Split, ValueRange
 from sharding.errors import InputError
 from sharding.files import images
-from sharding.files.lock import Busy
-from sharding.files.notes import digest, remembered
+from sharding.files.notes import digest, remembered_together
 from sharding.files.places import Place
 from sharding.loaders.threads import thread_pool
 from sharding.plan import Ids
 
 SPLITS: tuple[Split, Split] = ("train", "test")
-IDS_PER_CHECK = 4096
+IDS_PER_NOTE = 4096
 # Parquet and gzip give up their images only many at a time, so training needs them all in memory.
 MAX_HELD_BYTES = 2 * 10**9
 
@@ -39,9 +37,18 @@ class Source(Dataset):
         """Where other processes find what `stored` gives. None if only this one can read it. Must be quick."""
         return None
 
-    def stamp(self, split: Split, ids: Ids) -> str:
-        """Changes when one of these samples does."""
-        return self.fingerprint
+    @abstractmethod
+    def stamp(self, split: Split, ids: Ids) -> str | None:
+        """A key that changes when one of these samples does, found without reading them. None if there is none."""
+
+    @property
+    def content(self) -> str | None:
+        unscaled = self.unscaled_content
+        return digest(unscaled, list(map(float, self.value_range))) if unscaled and self.value_range else unscaled
+
+    @cached_property
+    def unscaled_content(self) -> str | None:
+        return digest(self.class_names, *(own for split in SPLITS for own in (self.labels[split], self.hashes(split))))
 
     def picture(self, split: Split, sample: int) -> images.Pixels:
         return images.decode(self.stored(split, sample), self.name(split, sample), self.value_range)
@@ -68,44 +75,29 @@ class Source(Dataset):
         return None
 
     def check(self, split: Split, ids: Ids) -> None:
-        self._checked(split, np.unique(ids))
+        """Decodes the images that have not passed before."""
 
-    def checksum(self, split: Split, sample: int) -> int:
-        data = self.stored(split, sample)
-        return zlib.crc32(data if isinstance(data, bytes) else data.tobytes())
-
-    def checksums(self, split: Split, ids: Ids) -> NDArray[np.uint32]:
-        unique, places = np.unique(ids, return_inverse=True)
-        return self._checked(split, unique)[places]
-
-    def _checked(self, split: Split, ids: Ids) -> NDArray[np.uint32]:
-        """Decodes the images that have not passed before. Ranks that ask at the same time share the work."""
-
-        def decode_all(some: Ids) -> bytes:
-            found = []
+        def decode(some: Ids) -> bytes:
             for sample in some.tolist():
                 self.picture(split, sample)
-                found.append(self.checksum(split, sample))
-            return np.array(found, "<u4").tobytes()
+            return b""
 
-        def note(start: int, wait: bool) -> bytes | None:
-            some = ids[start : start + IDS_PER_CHECK]
-            key = digest("checksums", self.stamp(split, some), split, some)
-            with suppress(Busy):
-                return remembered("checked", key, partial(decode_all, some), wait)
-            return None
-
-        notes: dict[int, bytes | None] = dict.fromkeys(range(0, len(ids), IDS_PER_CHECK))
+        hashes = self.hashes(split)
         with thread_pool("check") as pool:
-            for wait in (False, True):
-                left = [start for start, found in notes.items() if found is None]
-                notes |= dict(zip(left, pool.map(partial(note, wait=wait), left), strict=True))
-        return np.frombuffer(b"".join(filter(None, notes.values())), "<u4")
+            parts = blocks(np.flatnonzero(np.bincount(ids)))
+            remembered_together("decoded", parts, lambda some: digest(hashes[some], self.value_range), decode, pool)
+
+    def checksums(self, split: Split, ids: Ids) -> NDArray[np.uint32]:
+        return self.hashes(split)[ids].astype(np.uint32)
 
     def loader(self, options: LoaderOptions) -> Loader:
         from sharding.loaders.prefetch import SourceLoader
 
         return SourceLoader(self, options, self)
+
+
+def blocks(ids: Ids) -> list[Ids]:
+    return [ids[start : start + IDS_PER_NOTE] for start in range(0, len(ids), IDS_PER_NOTE)]
 
 
 def require_small(size: int, files: str) -> None:

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from sharding.dataset import Loader, LoaderOptions, Reading, Split
 from sharding.errors import InputError
 from sharding.files import images
-from sharding.files.notes import digest
+from sharding.files.notes import digest, files_stamp
 from sharding.plan import Ids
 from sharding.sources import columns, lists, source, splits
 from sharding.sources.classes import Labels
@@ -110,8 +110,12 @@ class TableImages(Images):
         file, index = self._groups[group]
         return f"Row {sum(count for count, _ in file.groups[:index]) + place} of {file.path}"
 
-    def stamp(self, rows: Ids) -> object:
-        return [file.path.stat().st_mtime_ns for file in self.files]
+    def stamp(self, rows: Ids) -> str | None:
+        own = rows if self._rows is None else self._rows[rows]
+        return files_stamp([file.path for file in self.files], self._column, own)
+
+    def hash(self, row: int, to_remember: bool = False) -> int:
+        return 0 if to_remember and self.cell(row)[0] is None else super().hash(row)  # a file beside the table
 
     def summary(self, labels: NDArray[np.int32]) -> str:
         return digest(labels, self.contents(len(labels)) if self.seekable else self.cell(0)[0])

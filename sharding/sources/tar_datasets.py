@@ -31,6 +31,7 @@ class Indexed:
     def __init__(self, addresses: Sequence[str], reading: Reading) -> None:
         with thread_pool("index", SCANS_AT_ONCE) as pool:
             scans = list(pool.map(partial(tar_index.remembered_scan, reading=reading), addresses))
+        self.remote_checksums = [(scan.file.address, scan.fetched) for scan in scans if scan.fetched]
         undecodable, first = [], 0
         for number, scan in enumerate(scans):
             if not len(scan.records):
@@ -44,6 +45,7 @@ class Indexed:
         self.shards, self.undecodable = [scan.file for scan in scans], np.concatenate(undecodable)
         self.records = np.concatenate([scan.records for scan in scans])
         self.names = np.concatenate([scan.names for scan in scans])
+        self.hashes = np.concatenate([scan.hashes for scan in scans])
         self.labels = np.concatenate([scan.labels for scan in scans])
 
     def require_labels(self, missing: np.ndarray, remedy: str) -> None:
@@ -56,8 +58,9 @@ class Indexed:
 def _source(kind: str, class_names: list[str], labels: SplitLabels, parts: dict[Split, Indexed]) -> ShardSource:
     shards: list[StoredFile] = []
     records = {split: np.zeros(0, tar_index.RECORD) for split in SPLITS}
+    hashes = {split: np.zeros(0, np.uint64) for split in SPLITS}
     for split, part in parts.items():
-        records[split] = part.records
+        records[split], hashes[split] = part.records, part.hashes
         records[split]["label"] = labels[split]
         records[split]["shard"] += len(shards)
         shards += part.shards
@@ -67,7 +70,9 @@ def _source(kind: str, class_names: list[str], labels: SplitLabels, parts: dict[
     suspects = {split: part.undecodable for split, part in parts.items()}
     decoded = all(is_remote(shard.address) for shard in shards)
     source = GzipSource if any(tar_index.is_gzipped(shard.address) for shard in shards) else ShardSource
-    return source(class_names, shards, records, fingerprint, details, names, suspects if decoded else None)
+    found = source(class_names, shards, records, hashes, fingerprint, details, names, suspects if decoded else None)
+    found.remote_checksums = tuple(pair for part in parts.values() for pair in part.remote_checksums)
+    return found
 
 
 def is_shard(path: Path) -> bool:
@@ -103,7 +108,7 @@ def ilsvrc_layout(folder: Path) -> Layout:
     def in_class_order(part: Indexed, wnids: list[str]) -> Rows:
         labels = Labels.of(wnids, folder)
         order = np.lexsort((part.names, labels.codes))
-        part.records, part.names = part.records[order], part.names[order]
+        part.records, part.names, part.hashes = part.records[order], part.names[order], part.hashes[order]
         return Rows(part, Labels(labels.codes[order], labels.values))
 
     def train() -> Rows:

@@ -7,17 +7,17 @@ import tarfile
 import threading
 import zlib
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from sharding.dataset import Reading
+from sharding.dataset import Hashes, Reading
 from sharding.errors import InputError
 from sharding.files import images, transport
-from sharding.files.notes import digest, remembered
+from sharding.files.notes import digest, files_stamp, remembered
 from sharding.sources.file_names import is_clutter, is_image
 from sharding.sources.members import Members
 
@@ -38,8 +38,10 @@ class Scan:
     file: transport.StoredFile
     records: Records
     names: NDArray[np.bytes_]  # of the members; `outer/inner` for those of a nested tar
-    undecodable: NDArray[np.int64]  # rows of `records`, if decoding was asked for
+    undecodable: NDArray[np.int64]  # rows of `records`, in a remote shard
     labels: np.ndarray  # numbers or names; -1 where a sample has none
+    hashes: Hashes
+    fetched: str | None = None  # the SHA-256 of a remote shard as it was sent, which may be compressed
 
 
 class _Tally(io.RawIOBase):
@@ -70,8 +72,8 @@ def is_gzipped(address: str) -> bool:
     return not address.startswith("pipe:") and address.partition("?")[0].lower().endswith(GZIPPED)
 
 
-def tar_chunks(address: str) -> transport.Chunks:
-    with closing(transport.chunks(address)) as stream:
+def tar_chunks(address: str, copy: str | None = None) -> transport.Chunks:
+    with closing(transport.chunks(copy or address)) as stream:
         if not is_gzipped(address):
             yield from stream
             return
@@ -82,20 +84,20 @@ def tar_chunks(address: str) -> transport.Chunks:
             raise InputError(f"{address} is truncated, damaged or not gzip ({error}). Copy it again.") from error
 
 
-def scan(address: str, decode: bool = False, reading: Reading | None = None) -> Scan:
-    return transport.retrying(address, lambda: _Scanner(address, decode, reading or Reading()).run())
+def scan(address: str, reading: Reading | None = None, copy: str | None = None) -> Scan:
+    """A remote shard is read from its local `copy`, and its images are decoded too, to spare a second transfer."""
+    return transport.retrying(copy or address, lambda: _Scanner(address, reading or Reading(), copy).run())
 
 
 def remembered_scan(address: str, reading: Reading) -> Scan:
-    """`scan`, once for all ranks and runs. A remote shard's images are decoded too, to spare a second transfer."""
-    remote = transport.is_remote(address)
-    if remote:
-        key = digest(address)
-    else:
-        status = transport.retrying(address, Path(address).stat)
-        key = digest(str(Path(address).resolve()), status.st_size, status.st_mtime_ns)
-    key = digest(key, reading.image_column, reading.label_column)
-    return load(remembered("indexes", f"{key}.npz", lambda: dump(scan(address, remote, reading))), address)
+    """`scan`, once for all ranks and runs while the shard stays the same."""
+    how = reading.image_column, reading.label_column, is_gzipped(address)
+    if not transport.is_remote(address):
+        key = files_stamp([Path(address).resolve()], how)
+        return load(remembered("indexes", key, lambda: dump(scan(address, reading))), address)
+    with closing(transport.Download(address, dict(reading.remote_checksums).get(address))) as own:
+        index = remembered("indexes", digest(own.sha256, how), lambda: dump(scan(address, reading, own.path())))
+        return replace(load(index, address), fetched=own.sha256)
 
 
 def dump(found: Scan) -> bytes:
@@ -108,6 +110,7 @@ def dump(found: Scan) -> bytes:
         names=found.names,
         bad=found.undecodable,
         labels=found.labels,
+        hashes=found.hashes,
     )
     return file.getvalue()
 
@@ -115,20 +118,19 @@ def dump(found: Scan) -> bytes:
 def load(content: bytes, address: str) -> Scan:
     with _LOADING, np.load(io.BytesIO(content)) as stored:
         file = transport.StoredFile(address, int(stored["size"]), str(stored["sha256"]))
-        return Scan(
-            file, stored["records"], stored["names"], stored["bad"], stored.get("labels", stored["records"]["label"])
-        )
+        return Scan(file, *(stored[name] for name in ("records", "names", "bad", "labels", "hashes")))
 
 
 class _Scanner:
-    def __init__(self, address: str, decode: bool, reading: Reading) -> None:
-        self.address, self.decode = address, decode
+    def __init__(self, address: str, reading: Reading, copy: str | None) -> None:
+        self.address, self.copy = address, copy
+        self.hashes: list[int] = []
         self.rows: list[tuple[int, int, int, int, int, bool]] = []
         self.members = Members(address, reading)
         self.undecodable: list[int] = []
 
     def run(self) -> Scan:
-        with closing(tar_chunks(self.address)) as stream:
+        with closing(tar_chunks(self.address, self.copy)) as stream:
             tally = self._read_tar(stream, "", 0)
         kept, labels = self.members.samples()
         names = np.array([name.encode(errors="replace") for name in self.members.images], np.bytes_)
@@ -136,7 +138,8 @@ class _Scanner:
         records = np.array(self.rows, RECORD)[kept]
         if labels.dtype.kind == "i":
             records["label"] = labels
-        return Scan(file, records, names[kept], np.flatnonzero(np.isin(kept, self.undecodable)), labels)
+        undecodable = np.flatnonzero(np.isin(kept, self.undecodable))
+        return Scan(file, records, names[kept], undecodable, labels, np.array(self.hashes, np.uint64)[kept])
 
     def _read_tar(self, stream: transport.Chunks, prefix: str, base: int) -> _Tally:
         tally = _Tally(stream)
@@ -166,10 +169,11 @@ class _Scanner:
             self.members.note(name, file)
         else:
             data = file.read() if size <= images.MAX_FILE_BYTES else b""  # refused by its size when it is read
-            if self.decode:
+            if self.copy:
                 try:
                     images.decode(data, name)
                 except images.BadImageError:
                     self.undecodable.append(len(self.rows))
-            self.rows.append((-1, 0, offset, min(size, images.MAX_FILE_BYTES + 1), zlib.crc32(data), False))
+            self.hashes.append(own := images.image_hash(data))
+            self.rows.append((-1, 0, offset, min(size, images.MAX_FILE_BYTES + 1), own & 0xFFFFFFFF, False))
             self.members.images.append(name)
