@@ -12,7 +12,10 @@ from launchers.slurm.stops import CAUSE_OF_END
 from sharding.errors import InputError
 from sharding.files.lock import live_holder
 
-COLUMNS = ("state", "job", "task", "step", "speed", "time left", "restarts", "avg", "last", "warnings", "last stop")
+COLUMNS = (
+    *("state", "job", "task", "step", "speed", "time left", "restarts"),
+    *("avg", "last", "split", "warnings", "last stop"),
+)
 
 
 def is_run(folder: Path) -> bool:
@@ -67,7 +70,7 @@ def describe(folder: Path, queue: Queue) -> dict[str, str]:
             facts["time left"] = str(timedelta(seconds=line["seconds_left"]))
         facts["restarts"] = str(results["restarts"])
         if results["step_accuracy"]:
-            facts |= {name: f"{results[name]:.2f}" for name in ("avg", "last")}
+            facts |= {name: f"{results[name]:.2f}" for name in ("avg", "last")} | {"split": results["evaluated_on"]}
         if results.get("warnings"):
             facts["warnings"] = str(len(results["warnings"]))
     return facts | ({"log": str(log_file(folder, job.id))} if job else {})

@@ -7,6 +7,7 @@ from typing import Any
 
 from harness.config import Config
 from harness.studies.published import published_figures
+from harness.terminal import command
 from launchers.columns import print_table
 
 
@@ -32,7 +33,7 @@ def print_results(config: Config, results: dict[str, Any], out: Path) -> None:
     )
     _print_published(config, results)
     if warnings := results.get("warnings"):
-        print(f"These figures come with {len(warnings)} warning(s). To read them: cil status {out}")
+        print(f"These figures come with {len(warnings)} warning(s). To read them: {command('cil', 'status', out)}")
     print(f"Results are in {out}")
 
 

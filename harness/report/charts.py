@@ -4,7 +4,7 @@ import io
 import textwrap
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import matplotlib
@@ -14,7 +14,9 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-WIDTH, PLOT_HEIGHT, LEFT, RIGHT, TOP, BOTTOM, LEGEND_LINE = 5.6, 2.75, 0.68, 0.14, 0.12, 0.5, 0.19  # inches
+from harness.report.formats import split_note
+
+WIDTH, PLOT_HEIGHT, LEFT, RIGHT, TOP, BOTTOM, LEGEND_LINE = 5.6, 2.75, 0.68, 0.14, 0.28, 0.5, 0.19  # inches
 LEGEND_CHARACTERS = 72
 TICK_CHARACTER = 0.08  # inches, for a name that is mostly in lower case
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6a3d9a", "#8c564b", "#9a9a00", "#7f7f7f")
@@ -63,6 +65,17 @@ class Chart:
     caption: str
     x_label: str
     y_label: str
+    split: str = field(default="", kw_only=True)  # what its figures were scored on, if it has any
+
+    @property
+    def note(self) -> str:
+        return split_note(self.split) if self.split else ""
+
+    def blank(self, height: float) -> Figure:
+        """A figure that names the split at its top, since it may be shown without its caption."""
+        figure, note = Figure((WIDTH, height)), textwrap.shorten(self.note, LEGEND_CHARACTERS, placeholder=" ...")
+        figure.text(LEFT / WIDTH, 1 - 0.06 / height, note, va="top", size=8.5, color="#555555")
+        return figure
 
     def entries(self) -> list[str]:
         """The legend's: one for each line that `draw` plots."""
@@ -86,7 +99,7 @@ class Chart:
         left = LEFT + beside
         below = BOTTOM + under + (LEGEND_LINE * lines + 0.1 if entries else 0)
         height = TOP + self.plot_height() + below
-        figure = Figure((WIDTH, height))
+        figure = self.blank(height)
         axes = figure.add_axes((left / WIDTH, below / height, 1 - (left + RIGHT) / WIDTH, self.plot_height() / height))
         self.draw(axes)
         # A label's place is otherwise found by measuring every tick.
@@ -232,7 +245,7 @@ class Panels(Lines):
             for start in range(0, len(panels), 2)
         ]
         height = sum(row_heights)
-        figure = Figure((WIDTH, height))
+        figure = self.blank(height)
         background = [list(zip(series.x, series.y, strict=True)) for series in self.series]
         for number, (own, entries) in enumerate(zip(panels, legends, strict=True)):
             row, column = divmod(number, 2)

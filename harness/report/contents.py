@@ -55,6 +55,11 @@ class Section:
     tiles: list[tuple[str, str]] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
     charts: list[Chart] = field(default_factory=list)
+    split: str = ""  # each of its tables and figures names it, unless that has one of its own
+
+    def __post_init__(self) -> None:
+        self.tables = [replace(table, split=table.split or self.split) for table in self.tables]
+        self.charts = [replace(chart, split=chart.split or self.split) for chart in self.charts]
 
 
 @dataclass
@@ -88,6 +93,7 @@ def _evaluations(run: Run) -> Iterator[Section]:
             tiles=[(tile, f"{found[key]:.2f}") for tile, key in EVALUATION_TILES.items() if found[key] is not None],
             tables=[tables.by_class(found)],
             charts=[figures.confusion(found)],
+            split=found["scored_on"],
         )
 
 
@@ -108,7 +114,7 @@ def _one_run(group: Group, asked: Sequence[str]) -> Contents:
         sections.append(Section("Analyses", charts=[*charts, *figures.analyses_of_run(run)]))
     more = [replace(tables.summary([group], asked or list(run.metrics)), caption="")] if run.complete else []
     sections.append(Section("", tables=[tables.by_task(run), *more, tables.record(run)]))
-    return Contents(run.name, text, [*sections, *_evaluations(run)])
+    return Contents(run.name, text, [*(replace(part, split=run.split) for part in sections), *_evaluations(run)])
 
 
 def _ordered(groups: Sequence[Group], choices: Choices, otherwise: str | None) -> list[Group]:
@@ -130,20 +136,20 @@ def _protocol(groups: list[Group], prefix: str, reference: Group | None, choices
     found.append(tables.beside_published(groups))
     charts = [*figures.accuracy(groups), *figures.final_task_accuracy(groups), *figures.lambda_maps(groups, metrics[0])]
     charts += figures.compared_analyses(groups)
-    subject = f"{first.config.preset}, {first.values['split']} accuracy"
-    yield Section(subject, prefix, _described(first), subject, tables=list(filter(None, found)), charts=charts)
+    subject, main = f"{first.config.preset}, {first.split} accuracy", list(filter(None, found))
+    yield Section(subject, prefix, _described(first), subject, tables=main, charts=charts, split=first.split)
     appendix = [tables.more_metrics(listed, metrics), tables.run_list(listed)]
-    yield Section("", prefix, subject=subject, tables=list(filter(None, appendix)))
+    yield Section("", prefix, subject=subject, tables=list(filter(None, appendix)), split=first.split)
 
 
 def _pivots(groups: list[Group], choices: Choices) -> Iterator[Section]:
-    splits = grouped(groups, lambda group: group.first.values["split"])
+    splits = grouped(groups, lambda group: group.first.split)
     for members in splits:
-        split, rows, columns = members[0].first.values["split"], choices.rows, choices.columns
+        split, rows, columns = members[0].first.split, choices.rows, choices.columns
         name_lines(members, rows, columns)
         table = tables.pivot(_ordered(members, choices, None), rows, columns, choices.metrics or ("avg", "last"))
         subject = f"{split.capitalize()} accuracy"
-        yield Section(subject, f"{split}-" if len(splits) > 1 else "", subject=subject, tables=[table])
+        yield Section(subject, f"{split}-" if len(splits) > 1 else "", subject=subject, tables=[table], split=split)
 
 
 def _protocols(groups: list[Group], choices: Choices) -> Iterator[Section]:
@@ -182,5 +188,5 @@ def contents(runs: Sequence[Run], title: str, choices: Choices) -> Contents:
     for number, run in enumerate(runs, start=1):
         charts = [*_details(run), *figures.analyses_of_run(run)]
         own = [tables.by_task(run), tables.record(run)]
-        sections.append(Section(run.name, f"run{number}-", folded=True, tables=own, charts=charts))
+        sections.append(Section(run.name, f"run{number}-", folded=True, tables=own, charts=charts, split=run.split))
     return Contents(title, text, sections)

@@ -77,13 +77,13 @@ def classes_seen(run: Run) -> list[int]:
 
 
 def accuracy(groups: Sequence[Group]) -> Iterator[Chart]:
-    first, seen = groups[0].first, classes_seen(groups[0].first)
+    seen = classes_seen(groups[0].first)
     found = [der_curve(g.first.config, g.first.results, [run.config.protocol.order for run in g.runs]) for g in groups]
     published = found[0] if all(found) else None
     departures = dict.fromkeys(departure for curve in filter(None, found) for departure in curve.departures)
     for top, key in (1, "step_accuracy"), (5, "step_accuracy_top5"):
         series = curves(groups, lambda run, key=key: run.results[key], seen)  # type: ignore[misc]
-        caption = f"On the {first.values['split']} images of all classes seen so far."
+        caption = "Over all classes seen so far."
         if any(line.spread for line in series):
             caption += " A band is one standard deviation."
         theirs = published if published and published.top == top else None
@@ -133,7 +133,7 @@ def losses(run: Run) -> Iterator[Chart]:
     caption = "Of the global batch, each before its weight. Grey lines divide the tasks."
     if window > 1:
         caption += f" A point is the mean of up to {window} logged steps."
-    yield Lines("losses", "Losses", caption, "Step", "Loss", series, "plain", ends[:-1])
+    yield Lines("losses", "Losses", caption, "Step", "Loss", series, "plain", ends[:-1], split="training")
 
 
 def time_per_phase(run: Run) -> Iterator[Chart]:
@@ -155,7 +155,7 @@ def lambda_maps(groups: Sequence[Group], metric: str) -> Iterator[Chart]:
         cells = {(g.first.values[LAMBDAS[0]], g.first.values[LAMBDAS[1]]): means[g] for g in family}
         if len(cells) == len(family) > 1:
             number += 1
-            caption = f"{title(metric)} on the {family[0].first.values['split']} images, for {label}."
+            caption = f"{title(metric)} for {label}."
             yield _lambda_map("lambdas" if number == 1 else f"lambdas-{number}", caption, cells)
 
 

@@ -30,6 +30,13 @@ class Labelled:
 Cell = str | int | Mean | Difference | Labelled | None
 
 
+def split_note(split: str) -> str:
+    """The sentence that names a split. `split` is its name, or else a description of the images."""
+    if split == "training":
+        return "Measured on the training images."
+    return f"Scored on the {split} images." if split in ("test", "validation") else f"Scored on {split}."
+
+
 @dataclass
 class Table:
     name: str  # of its files
@@ -37,6 +44,11 @@ class Table:
     header: list[str]
     rows: list[list[Cell]]
     caption: str = ""
+    split: str = ""  # what its figures were scored on, if it has any
+
+    @property
+    def note(self) -> str:
+        return split_note(self.split) if self.split else ""
 
     @property
     def numeric(self) -> list[bool]:
@@ -75,6 +87,8 @@ def _csv_fields(cell: Cell) -> dict[str, object]:
 
 
 def as_csv(table: Table) -> str:
+    if table.split:
+        table = replace(table, header=[*table.header, "Split"], rows=[[*row, table.split] for row in table.rows])
     rows = [[_csv_fields(cell) for cell in row] for row in table.rows]
     columns: list[tuple[int, str]] = []
     for index in range(len(table.header)):
@@ -101,13 +115,17 @@ def _markdown_cell(cell: Cell) -> str:
     return "–" if cell is None else markdown_text(str(cell))
 
 
-def as_markdown(table: Table) -> str:
+def markdown_grid(table: Table) -> str:
     def line(cells: Sequence[Cell]) -> str:
         return "| " + " | ".join(map(_markdown_cell, cells)) + " |\n"
 
     table = table.for_readers()
     rule = "|" + "|".join("---:" if numeric else "---" for numeric in table.numeric) + "|\n"
     return line(table.header) + rule + "".join(map(line, table.rows))
+
+
+def as_markdown(table: Table) -> str:
+    return markdown_grid(table) + (f"\n{markdown_text(table.note)}\n" if table.note else "")
 
 
 def _greek(letter: str) -> str:
@@ -148,6 +166,8 @@ def as_latex(table: Table) -> str:
     table = table.for_readers()
     columns = "".join(_latex_column(table, index) for index in range(len(table.header)))
     body = [r"\toprule", line(table.header), r"\midrule", *map(line, table.rows), r"\bottomrule"]
+    if table.note:
+        body.append(rf"\multicolumn{{{len(table.header)}}}{{l}}{{\footnotesize {_latex_cell(table.note)}}} \\")
     return "\n".join([rf"\begin{{tabular}}{{{columns}}}", *body, r"\end{tabular}", ""])
 
 

@@ -13,7 +13,7 @@ from markupsafe import Markup
 
 from harness.report.charts import Chart, render
 from harness.report.contents import Choices, Contents, contents
-from harness.report.formats import FORMATS, Table, as_markdown, markdown_text
+from harness.report.formats import FORMATS, Table, markdown_grid, markdown_text
 from harness.report.runs import find_runs
 from harness.storage.outputs import check_outputs, write_output
 from harness.version import __version__
@@ -116,6 +116,6 @@ def printed_tables(report: Contents, names: Sequence[str]) -> str:
             advice = suggestion(name, {table.name for _, table in known})
             raise InputError(f"This report has no table {name!r} to print. {advice}")
         for section, table in found:
-            subject = f"{section.subject}." if section.subject else ""
-            blocks += [as_markdown(table).rstrip(), _paragraph(f"{subject} {table.caption}")]
+            subject = f"{section.subject}." if section.subject else table.note
+            blocks += [markdown_grid(table).rstrip(), _paragraph(f"{subject} {table.caption}")]
     return "\n\n".join(filter(None, [*blocks, _paragraph(report.text)]))

@@ -32,6 +32,10 @@ class Run:
     def complete(self) -> bool:
         return self.results["status"] == "complete"
 
+    @property
+    def split(self) -> str:
+        return self.results["evaluated_on"]
+
     @cached_property
     def _data(self) -> dict[str, Any]:
         dataset, sizes = self.results["dataset"], self.results["classes_per_task"]
@@ -39,7 +43,7 @@ class Run:
         return {
             "data": dataset["fingerprint"][:12] + resized,
             "tasks": sizes,
-            "split": self.results["evaluated_on"],
+            "split": self.split,
             "train.frozen_precision": self.results.get("frozen_precision", "same"),
         }
 

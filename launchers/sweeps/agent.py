@@ -27,6 +27,7 @@ from harness.config import Config, differences, parse_overrides, read_yaml
 from harness.config.files import Settings, dotted
 from harness.errors import Interrupted, RunError
 from harness.storage.folder import finished_results
+from harness.terminal import command
 from harness.tracking.supervisor import StoppedByWandb, mirror, upload
 from launchers.preflight import Preflight
 from launchers.processes.exits import STOPPED
@@ -47,7 +48,6 @@ from launchers.sweeps.trials import (
     agent_trial,
     example_trial,
     labelled,
-    record_grid,
     steered_trial,
     swept_keys,
     tidied,
@@ -129,7 +129,6 @@ def _train(config: Config, folder: Path, place: Placement) -> None:
 def _run(sweep: SweepFile, trial: Trial, place: Placement) -> None:
     """This process mirrors the folder, so compute nodes need no network, and a finished run is only replayed."""
     check_trials([trial], Preflight(False, place.check_data))
-    record_grid(place.out, trial.config.wandb.group)
     while holder := held_by(trial.folder):
         print(f"Trial {trial.label} is in the hands of {holder}. Waiting for it.", flush=True)
         time.sleep(BUSY_SECONDS)
@@ -253,10 +252,10 @@ def _side_by_side(starts: Sequence[tuple[list[str], Mapping[str, str]]], place: 
     with signals.catching():
         while running or (waiting and not signals.stop_requested()):
             if waiting and len(running) < slots and not signals.stop_requested():
-                (command, variables), slot = waiting.popleft(), min(set(range(slots)) - running.keys())
+                (words, variables), slot = waiting.popleft(), min(set(range(slots)) - running.keys())
                 share = {} if place.resources else slot_variables(slot, slots, place.nproc, gpus)
                 # In sessions of their own, so that Ctrl-C reaches each once, as the TERM that makes its trial save.
-                running[slot] = subprocess.Popen(command, env=os.environ | variables | share, start_new_session=True)
+                running[slot] = subprocess.Popen(words, env=os.environ | variables | share, start_new_session=True)
             relay.pause(running.values())
             statuses += [running.pop(slot).returncode for slot in list(running) if running[slot].poll() is not None]
         if signals.stop_requested():
@@ -277,11 +276,11 @@ def _retry(outcomes: Sequence[Outcome], path: str, arguments: Sequence[str], pla
 
 def _run_agents(path: str, place: Placement, count: int | None) -> bool:
     """Whether all of them ended well. That says nothing of their trials."""
-    print(f"More agents can join with: wandb agent {path}", flush=True)
-    command = wandb_command("agent", "--forward-signals", *([f"--count={count}"] if count else []), path)
+    print(f"More agents can join with: {command('wandb', 'agent', path)}", flush=True)
+    agent = wandb_command("agent", "--forward-signals", *([f"--count={count}"] if count else []), path)
     # The first is where `handouts` looks. Without the second, three early failures would stop all other trials.
     variables = {"WANDB_DIR": str(place.out), "WANDB_AGENT_DISABLE_FLAPPING": "true"}
-    return not any(_side_by_side([(command, variables)] * (place.parallel or 1), place))
+    return not any(_side_by_side([(agent, variables)] * (place.parallel or 1), place))
 
 
 def _wait_for(handed: Sequence[Handout]) -> None:
@@ -315,7 +314,8 @@ def run_agents(
     agents_ended_well = bool(_ending(path, place.out)) or _run_agents(path, place, count)
     # An agent is also refused if the sweep has ended just before it came.
     if ending := _ending(path, place.out):
-        print(f"The sweep is {ending.lower()} on W&B. To reopen it: wandb sweep --resume {path}", flush=True)
+        reopen = command("wandb", "sweep", "--resume", path)
+        print(f"The sweep is {ending.lower()} on W&B. To reopen it: {reopen}", flush=True)
         _wait_for(handouts(place.out, path.rpartition("/")[2]))  # those of a cancelled sweep are still saving
     _sum_up(sweep, _outcomes(sweep, overrides, place.out, path), place.out)
     if not agents_ended_well and not ending:

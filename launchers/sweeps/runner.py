@@ -5,6 +5,7 @@ On this machine each trial has a process of its own, so that one's crash costs n
 
 import logging
 import os
+import signal
 import subprocess
 import tempfile
 import time
@@ -20,7 +21,9 @@ from harness import signals
 from harness.errors import Interrupted, RunError
 from harness.experiment.forecast import Forecast
 from harness.storage.folder import check_same_data, finished_results, read_results, warn_of_edited_code
+from harness.storage.outputs import NotOurs
 from harness.studies.labels import record_labels
+from harness.terminal import command
 from launchers.preflight import Preflight
 from launchers.processes.exits import STOPPED
 from launchers.processes.ranks import PARENT_VARIABLE, SignalRelay, cil_command
@@ -31,7 +34,7 @@ from launchers.slurm.submission import Submission, occupant, submitting
 from launchers.status import describe
 from launchers.sweeps.summary import print_outcome, print_plan
 from launchers.sweeps.sweep_file import Metric
-from launchers.sweeps.trials import Trial, record_grid, unfinished
+from launchers.sweeps.trials import Trial, unfinished
 from sharding.errors import InputError
 from sharding.files.atomic import writing
 from sharding.loaders.threads import usable_cores
@@ -65,8 +68,11 @@ def _start(trial: Trial, scratch: Path, slot: int, slots: int, nproc: int) -> su
         trial.folder.mkdir(parents=True, exist_ok=True)
         log = stack.enter_context((trial.folder / "run.log").open("a")) if slots > 1 else None
         options = [f"--out={trial.folder}", f"--from={trial.folder.parent}", f"--nproc={nproc}"]
-        command = cil_command(["run", str(file), *options])
-        return subprocess.Popen(command, env=environment | {PARENT_VARIABLE: str(os.getpid())}, stdout=log, stderr=log)
+        environment[PARENT_VARIABLE] = str(os.getpid())
+        # The trial inherits the mask, so a Ctrl-C waits until its interpreter has started and can end quietly.
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, blocked)
+        return subprocess.Popen(cil_command(["run", str(file), *options]), env=environment, stdout=log, stderr=log)
 
 
 def run_here(trials: Sequence[Trial], slots: int, nproc: int) -> dict[Path, str]:
@@ -80,7 +86,7 @@ def run_here(trials: Sequence[Trial], slots: int, nproc: int) -> dict[Path, str]
                 if (status := process.poll()) is not None:
                     del running[slot]
                     if status:
-                        stopped = status == STOPPED or -status in signals.STOP_SIGNALS
+                        stopped = status in (STOPPED, 128 + signal.SIGINT) or -status in signals.STOP_SIGNALS
                         outcomes[trial.folder] = "stopped" if stopped else "failed"
                     where = f" See {trial.folder / 'run.log'}" if status and slots > 1 else ""
                     print(f"Trial {trial.label}: {outcomes.get(trial.folder, 'complete')}.{where}", flush=True)
@@ -136,16 +142,19 @@ def _submission(trials: Sequence[Trial], place: Placement) -> Submission:
     return Submission(place.out, runs, place.resources, place.parallel or len(runs))
 
 
-def _run_on_slurm(trials: Sequence[Trial], place: Placement) -> dict[Path, str]:
+def _submit(trials: Sequence[Trial], place: Placement) -> None:
     with submitting(place.out):
         queue = Queue()
         # Again, and in this order: a trial that ends meanwhile is then either still held or seen to be finished.
         if idle := unfinished([trial for trial in trials if not occupant(trial.folder, queue)]):
             jobs = _submission(idle, place).queue()
             print(f"Submitted {len(jobs)} trial(s) as job {jobs[0].id.partition('_')[0]}.", flush=True)
-    if place.wait:
-        queue = Queue()
-        wait_for_jobs({trial.folder: job for trial in trials if (job := queue.live_job(trial.folder))})
+
+
+def _wait_on_slurm(trials: Sequence[Trial]) -> dict[Path, str]:
+    """Wait for the trials' jobs, and return the state that each trial ends in."""
+    queue = Queue()
+    wait_for_jobs({trial.folder: job for trial in trials if (job := queue.live_job(trial.folder))})
     queue = Queue()
     return {trial.folder: describe(trial.folder, queue)["state"] for trial in trials}
 
@@ -157,22 +166,25 @@ def write_page(out: Path, folders: Sequence[Path]) -> None:
 
             write_report([out], out / "report.html")
             print(f"The report is {out / 'report.html'}")
+    except NotOurs as error:
+        log.warning(f"The results are saved, but the page was not written. {error}")
     except Exception as error:
-        log.warning(f"The results are saved, but the page was not written ({error}). Try: cil report {out}")
+        retry = command("cil", "report", out)
+        log.warning(f"The results are saved, but the page was not written ({error}). Try: {retry}")
 
 
 def run_trials(trials: Sequence[Trial], place: Placement, metric: Metric | None) -> None:
     check_trials(trials, Preflight(False, place.check_data))
-    record_labels(place.out, [(trial.row, trial.config) for trial in trials])
     left, states = unfinished(trials), {}
     print(f"{len(trials)} trials, {len(left)} to run.", flush=True)
-    if left and trials[0].setting:
-        record_grid(place.out, trials[0].config.wandb.group)
     if left and place.resources:
-        states = _run_on_slurm(left, place)
+        _submit(left, place)
+    record_labels(place.out, [(trial.row, trial.config) for trial in trials])  # only now: a refusal leaves nothing
+    if left and place.resources:
         if not place.wait:
-            print(f"To see how far they are: cil status {place.out}")
+            print(f"To see how far they are: {command('cil', 'status', place.out)}")
             return
+        states = _wait_on_slurm(left)
     with signals.catching():
         if left and not place.resources:
             states = run_here(left, place.parallel or 1, place.nproc)

@@ -4,7 +4,7 @@ import hashlib
 import json
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,35 +19,25 @@ from harness.studies.labels import RowLabel
 from harness.studies.study import REPEATS, load_study
 from launchers.sweeps.sweep_file import SweepFile
 from sharding.errors import InputError
-from sharding.files.atomic import writing
 from sharding.files.records import Record
 
 log = logging.getLogger(__name__)
 GRIDS = Record("grids.json", 1, "Delete it, and a q_uniform grid that has begun also tries its max.")
 
 
-def _recorded(out: Path) -> list[str | None]:
-    return (GRIDS.read(out) or {}).get("as_in_wandb", [])
-
-
 def began_with_max(out: Path, group: str | None) -> bool:
-    """Whether the sweep has trials here, and they are from before sweeps recorded their grid."""
-    if group in _recorded(out):
+    """Whether the first release began this sweep. Its `q_uniform` grids included `max`, where W&B's stop short."""
+    if group in (GRIDS.read(out) or {}).get("as_in_wandb", []):  # the second release listed its own sweeps
         return False
-    for file in (*out.glob("*/config.yaml"), *out.glob("*/slurm/config.yaml")):
+    return any(stored.wandb.group == group and stored.is_from_first_release for _, stored in _stored_runs(out))
+
+
+def _stored_runs(out: Path) -> Iterator[tuple[Path, Config]]:
+    """The runs under `out` that have started, and then those that were queued."""
+    for file in (*sorted(out.glob("*/config.yaml")), *sorted(out.glob("*/slurm/config.yaml"))):
         with suppress(InputError):  # another program's folder
-            stored = read_config(file.parent) if file.parents[1] == out else stored_config(file)
-            if stored.wandb.group == group:
-                return True
-    return False
-
-
-def record_grid(out: Path, group: str | None) -> None:
-    """Call it before a trial starts."""
-    if group not in _recorded(out) and not began_with_max(out, group):
-        with writing(out):
-            out.mkdir(parents=True, exist_ok=True)
-        GRIDS.write(out, {"as_in_wandb": [*_recorded(out), group]})
+            started = file.parents[1] == out
+            yield (file.parent, read_config(file.parent)) if started else (file.parents[1], stored_config(file))
 
 
 @dataclass(frozen=True)
@@ -81,16 +71,12 @@ class Folders:
         self.out, self.swept = out, [key for key in swept if key != "preset"]
         self.known: dict[str, Path] = {}
         self.older: dict[str | None, Config] = {}  # runs stored before some default existed, by digest and by sweep
-        queued = [(path.parents[1], path) for path in sorted(out.glob("*/slurm/config.yaml"))]
-        started = [(path.parent, path) for path in sorted(out.glob("*/config.yaml"))]
-        for folder, file in started + queued:
-            with suppress(InputError):  # another program's folder, or a run of a method that is gone
-                stored = read_config(folder) if file.parent == folder else stored_config(file)
-                digest = self.digest(stored)
-                if stored.is_from_first_release or stored.train.frozen_precision is None:
-                    self.older |= {digest: stored, stored.wandb.group: stored}
-                if digest not in self.known or (finished_results(folder) and not finished_results(self.known[digest])):
-                    self.known[digest] = folder
+        for folder, stored in _stored_runs(out):
+            digest = self.digest(stored)
+            if stored.is_from_first_release or stored.train.frozen_precision is None:
+                self.older |= {digest: stored, stored.wandb.group: stored}
+            if digest not in self.known or (finished_results(folder) and not finished_results(self.known[digest])):
+                self.known[digest] = folder
 
     def holds(self, config: Config) -> bool:
         return self.digest(self._as_begun(config)) in self.known

@@ -1,5 +1,7 @@
 """Tables and figures that go into a paper as they are."""
 
+import csv
+import re
 from itertools import combinations
 
 import pytest
@@ -97,3 +99,19 @@ def test_each_of_34_curves_can_be_told_from_the_others_and_found_in_a_legend(tmp
     boxes = [part.get_tightbbox() for part in (*figure.axes, *legends)]
     assert not any(one.overlaps(other) for one, other in combinations(boxes, 2))
     assert all(figure.bbox.contains(*corner) for box in boxes for corner in box.corners())
+
+
+@pytest.mark.parametrize("folder", ["", "a"])
+def test_every_table_and_figure_names_its_split(tmp_path, folder):
+    for name, weight in ("a", 0.5), ("b", 1):
+        invent_run(tmp_path / name, [70.0, 60.0], {"method.lambda1": weight, "data.validation_per_class": 5})
+    found = parts(tmp_path / folder, columns=[] if folder else ["seed"])
+    assert len(found) > 5
+    for part in found.values():
+        if isinstance(part, Table):
+            assert {row["Split"] for row in csv.DictReader(as_csv(part).splitlines())} == {"validation"}
+            assert as_markdown(part).endswith("|\n\nScored on the validation images.\n")
+            assert "Scored on the validation images." in as_latex(part).splitlines()[-2]
+        else:
+            assert "Scored on the validation images." in [text.get_text() for text in part.figure().texts]
+    assert re.search(r"split\s+validation", printed("status", tmp_path / "a"))

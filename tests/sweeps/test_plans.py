@@ -12,15 +12,13 @@ import yaml
 
 from harness.config import flatten, load_config
 from harness.config.files import shipped_names
-from harness.errors import Interrupted
 from harness.report.figures import lambda_maps
 from harness.report.groups import group_runs
 from harness.report.runs import find_runs
 from harness.storage.folder import read_results
 from launchers.commands.sweep import _trial_arguments
-from launchers.sweeps import runner
 from launchers.sweeps.agent import asked_trial, server_sweep
-from launchers.sweeps.runner import Placement, slot_variables
+from launchers.sweeps.runner import slot_variables
 from launchers.sweeps.summary import print_outcome
 from launchers.sweeps.sweep_file import Parameter, load_sweep
 from launchers.sweeps.trials import study_trials, sweep_trials
@@ -38,6 +36,7 @@ parameters:
   method.lambda1: {values: [0.9, 1e-1]}
   method.lambda2: {values: [0.7, 0]}
 """
+FIRST_RELEASE = {"train.min_steps": None}
 
 
 @pytest.fixture
@@ -99,13 +98,13 @@ def test_a_grid_has_the_same_trials_with_and_without_the_agent(write, tmp_path, 
 
 def test_a_sweep_that_began_with_the_end_of_a_range_keeps_it(write, tmp_path, tiny_run):
     source, old, new = write(stepped(0, 1, 0.5)), tmp_path / "old", tmp_path / "new"
-    for listed in trials(source, old, TINY)[:1]:
+    for listed in trials(source, old, TINY | FIRST_RELEASE)[:1]:
         stand_in(tiny_run, listed, [3, 2, 1])
     assert {two for _, two in lambdas(trials(source, old, TINY))} == {0, 0.5, 1}
 
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(Interrupted):
-        patch.setattr(runner, "run_here", lambda *_: {})
-        runner.run_trials(trials(source, new, TINY), Placement(new, None, 1, 1, False, True), None)
+    (old / "grids.json").write_text('{"format": 1, "as_in_wandb": ["sweep"]}')  # as the second release left it
+    assert {two for _, two in lambdas(trials(source, old, TINY))} == {0, 0.5}
+
     for listed in trials(source, new, TINY)[:1]:
         stand_in(tiny_run, listed, [3, 2, 1])
     assert {two for _, two in lambdas(trials(source, new, TINY))} == {0, 0.5}
@@ -266,6 +265,15 @@ def test_dry_run_of_a_bayesian_search_costs_one_trial(write, tiny_run):
 def test_nothing_starts_if_a_trial_would_be_refused(write, tmp_path, arguments, message):
     done = cil("sweep", write(GRID), *words(TINY), "--out", tmp_path / "out", *arguments)
     assert done.returncode == 2 and message in done.stderr and not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("text", [GRID, "presets: [demo]\nrows: {Ours: {}}"], ids=["sweep", "study"])
+@pytest.mark.system
+def test_a_refused_submission_leaves_nothing_behind(write, tmp_path, text, monkeypatch):
+    (tmp_path / "slurm.conf").touch()  # names no cluster, so sbatch refuses every job
+    monkeypatch.setenv("SLURM_CONF", str(tmp_path / "slurm.conf"))
+    done = cil("sweep", write(text), *words(TINY), "--out", tmp_path / "out", "--slurm")
+    assert done.returncode == 2 and "SLURM refused" in done.stderr and not (tmp_path / "out").exists(), done.stderr
 
 
 def test_a_finished_run_on_other_data_is_not_taken_for_the_trial(write, tmp_path, tiny_run):
