@@ -9,12 +9,15 @@ from typing import Any
 import torch
 
 from harness.config import Config, load_config
+from harness.config.own_code import forget_originals
 from harness.config.pretrained import stored_in
+from harness.config.stored import runnable
 from harness.errors import explained_lack_of_memory
 from harness.experiment.runner import run_experiment
 from harness.experiment.smoke import run_smoke
 from harness.models.network import Network
 from harness.process import borrowed_gpus, borrowed_process
+from harness.terminal import command
 from harness.trained.loading import load_method
 from harness.training.groups import failure_leaves_at_once
 from sharding.errors import InputError
@@ -34,7 +37,7 @@ def run(
     """Run or continue the experiment of a preset or YAML file in the folder `out`, and return its results.
 
     `start_from` names an earlier run, or a folder of runs, whose work is reused as far as it is the same computation.
-    `overwrite` first deletes the run that `out` holds.
+    `overwrite` replaces the run that `out` holds, unless that is this very experiment and is unfinished.
 
     Under `torchrun`, call it on every rank. It raises `InputError` for refused input, `Interrupted` when a signal has
     stopped it with a checkpoint saved, and `RunError` when training cannot go on. It puts back the process-wide
@@ -59,18 +62,22 @@ def smoke(config: PathLike | Config, overrides: Mapping[str, Any] | None = None)
 
 
 def _resolved(config: PathLike | Config, overrides: Mapping[str, Any] | None) -> Config:
-    if isinstance(config, Config) and overrides:
+    if not isinstance(config, Config):
+        forget_originals()
+        return load_config(config, overrides)
+    if overrides:
         raise InputError("A resolved Config takes no overrides. Pass them to harness.config.load_config.")
-    return config if isinstance(config, Config) else load_config(config, overrides)
+    return runnable(config)
 
 
-def load_model(folder: PathLike, task: int | None = None) -> Network:
+def load_model(folder: PathLike, task: int | None = None, *, trust_code: bool = False) -> Network:
     """The model after `task` (from 0), or after the latest one: a plain module on the CPU, in eval mode.
 
     It takes normalised images [n, 3, S, S]. Output k scores the class `model.class_names[k]`. Loading a run of a
-    user's own method or backbone executes that code.
+    user's own method or backbone executes that code, so code that this user has neither run nor still has is refused,
+    unless `trust_code`.
     """
-    return load_method(Path(folder).expanduser(), task)[0].model.requires_grad_(True).eval()
+    return load_method(Path(folder).expanduser(), task, trust_code)[0].model.requires_grad_(True).eval()
 
 
 def _refresh_page(out: Path) -> None:
@@ -87,5 +94,6 @@ def write_page(out: Path) -> None:
         write_report([out], out / "report.html")
     except Exception as error:
         log.warning(
-            f"The results are saved, but {out / 'report.html'} was not written ({error}). Try: cil report {out}"
+            f"The results are saved, but {out / 'report.html'} was not written ({error}). "
+            f"Try: {command('cil', 'report', out)}"
         )

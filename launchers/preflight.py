@@ -12,8 +12,9 @@ from harness.benchmark.protocol import Benchmark
 from harness.config import Config, experiment_settings
 from harness.config.pretrained import stored_in
 from harness.experiment.forecast import Forecast, forecast
-from harness.storage.backbone import backbone_summary, check_same_backbone
-from harness.storage.folder import check_same_data, check_same_experiment, recorded_results
+from harness.storage.backbone import backbone_summary
+from harness.storage.folder import recorded_results
+from harness.storage.identity import check_same_data, check_same_experiment
 from sharding.dataset import Dataset, Reading
 from sharding.errors import InputError
 
@@ -55,17 +56,16 @@ class Preflight:
             self.datasets[key] = configured_dataset(config, begun)
         return self.datasets[key]
 
-    def fingerprint(self, config: Config, out: Path) -> str | None:
+    def data_at_hand(self, config: Config, out: Path) -> Dataset | None:
         """None if the data cannot be opened: results outlive their data."""
         with suppress(InputError):
-            return dataset.fingerprint if (dataset := self.dataset(config, recorded_results(out))) else None
+            return self.dataset(config, recorded_results(out))
         return None
 
     def check(self, config: Config, out: Path) -> Forecast | None:
         """The run's forecast, if the data or its published size is known."""
-        check_same_experiment(out, config)
         with stored_in(out):
-            check_same_backbone(out, config)
+            check_same_experiment(out, config)
             backbone_summary(config)  # fetched now, because a compute node may have no network
             return self._forecast(config, out)
 
@@ -73,13 +73,13 @@ class Preflight:
         begun = recorded_results(out)
         dataset = self.dataset(config, begun)
         if dataset:
-            check_same_data(out, dataset.fingerprint)
+            check_same_data(out, dataset)
         elif config.protocol.dataset in SIZES and self.dry_run:
             dataset = StandIn(*SIZES[config.protocol.dataset])
         else:
             return None
         # Trials that differ only in seeds, weights and rates take the same steps, and a forecast builds every network.
-        settings = experiment_settings(config) | {"seed": None, "data": dataset.fingerprint}
+        settings = experiment_settings(config) | {"seed": None, "data": id(dataset) if config.data.path else None}
         shape = repr({key: bool(value) if isinstance(value, float) else value for key, value in settings.items()})
         if shape not in self.forecasts:
             benchmark = benchmark_on(config, dataset, begun, planning=True)

@@ -9,7 +9,8 @@ from harness.analysis.suite import Analysis
 from harness.config import Config, differences, load_config
 from harness.config.pretrained import stored_in
 from harness.process import borrowed_gpus, borrowed_process
-from harness.storage.folder import check_same_data, read_config, recorded_results
+from harness.storage.folder import read_config, recorded_results
+from harness.storage.identity import check_same_data
 from harness.storage.images import benchmark_of
 from harness.storage.writer import RunWriter
 from harness.training.bank import bank_folder, check_room
@@ -44,7 +45,7 @@ def analyze(folder: Path, overrides: Mapping[str, Any], reference: bool, epochs:
                 raise InputError(f"{folder} has no model yet: none of its tasks is done. Let the run go on first.")
         benchmark = control.wait_for(lambda: benchmark_of(folder, config, results))
         with control.together():
-            check_same_data(folder, benchmark.dataset.fingerprint)
+            check_same_data(folder, benchmark.dataset)
             check_room(bank_folder(config.engine.bank_dir), 0)
             executor = stack.enter_context(closing(Executor(config, benchmark, control)))
         analysis = Analysis(executor, folder, results, epochs, reference).run()

@@ -31,7 +31,7 @@ class Code:
 Copies = dict[str, Code]  # by `snapshot_name`
 _originals: dict[Path, Code] = {}  # a process goes on with the code that it first read
 _stand_ins: Copies = {}  # for originals that are gone
-_opened: ContextVar[tuple[Copies, bool] | None] = ContextVar("opened", default=None)  # as `copies_of` was told
+_opened: ContextVar[Copies | None] = ContextVar("opened", default=None)  # of the run in `copies_of`
 
 
 def snapshot_name(file: Path) -> str:
@@ -54,18 +54,18 @@ def _imports(name: str, source: bytes) -> Iterator[tuple[str, ...]]:
             yield from ((*start, *module, alias.name) for alias in node.names)
 
 
-def read_code(file: Path) -> Code:
-    """The file, and all under its folder that it imports, directly or through the others."""
-    sources: dict[str, bytes] = {}
-    pending = [file.name]
+def read_code(file: Path, root: Path | None = None) -> Code:
+    """The file, and all under `root`, or else its own folder, that it imports directly or through the others."""
+    root, sources = root or file.parent, dict[str, bytes]()
+    pending = [file.relative_to(root).as_posix()]
     while pending:
         name = pending.pop(0)
-        if name in sources or not (file.parent / name).is_file():
+        if name in sources or not (root / name).is_file():
             continue
-        with reading(file.parent / name):
-            sources[name] = (file.parent / name).read_bytes()
+        with reading(root / name):
+            sources[name] = (root / name).read_bytes()
         for parts in _imports(name, sources[name]):
-            if parts[0] not in OUR_PACKAGES:
+            if parts and parts[0] not in OUR_PACKAGES:
                 stems = ["/".join(parts[: depth + 1]) for depth in range(len(parts))]
                 pending += [stem + ending for stem in stems for ending in (".py", "/__init__.py")]
     return Code(file, tuple(sources.items()))
@@ -84,11 +84,15 @@ def read_again(file: Path) -> None:
     _original(file)
 
 
+def forget_originals() -> None:
+    """A new experiment in this process takes the user's files as they are now."""
+    _originals.clear()
+
+
 def code_of(file: Path) -> Code:
     """What this process takes `file` to hold: the file itself, or a run's copy of it."""
-    copies, despite_edits = _opened.get() or ({}, False)
-    original, copy = _original(file), copies.get(snapshot_name(file))
-    if original and copy and despite_edits and copy.sources != original.sources:
+    original, copy = _original(file), (_opened.get() or {}).get(snapshot_name(file))
+    if original and copy and copy.sources != original.sources:
         return copy
     if found := original or copy or _stand_ins.get(snapshot_name(file)):
         return found
@@ -110,14 +114,9 @@ def fall_back_on(run: Path) -> None:
 
 
 @contextmanager
-def copies_of(run: Path, despite_edits: bool = False) -> Iterator[None]:
-    """Within it, the run's copies stand in for files that are gone, and if asked, for those that were edited.
-
-    Afterwards they serve only where no other run's do, so that opening one run never changes the code of another.
-    """
-    copies, outer = _kept_by(run), _opened.get()
-    _stand_ins.update(copies | _stand_ins)
-    token = _opened.set((copies, despite_edits or bool(outer and outer[1])))
+def copies_of(run: Path) -> Iterator[None]:
+    """Within it, the run's copies stand in for files that are gone or were edited."""
+    token = _opened.set(_kept_by(run))
     try:
         yield
     finally:

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from harness.config.own_code import OUR_PACKAGES, Code, code_of
+from harness.config.own_code import OUR_PACKAGES, OWN_CODE, Code, code_of, read_code
 from harness.config.schema import Config
 from sharding.errors import InputError
 from sharding.randomness import make_key
@@ -21,6 +21,7 @@ from sharding.randomness import make_key
 passed: dict[str, Any] = {}  # what was given as an object from Python, by the reference that stands for it
 _users_modules: set[str] = set()  # top-level names
 _users_folders: set[Path] = set()
+_executed: set[Path] = set()
 
 
 def plugin_file(reference: str) -> Path | None:
@@ -50,7 +51,7 @@ def _is_namesake(name: str, code: Code) -> bool:
 
 
 @contextmanager
-def _beside(code: Code) -> Iterator[None]:
+def _importing_from_folder_of(code: Code) -> Iterator[None]:
     """Imports look in the file's folder first, as a script's do. Those inside functions look there last."""
     folder, wrote_none = str(code.file.parent), sys.dont_write_bytecode
     namesakes = {name: module for name, module in list(sys.modules.items()) if _is_namesake(name, code)}
@@ -62,7 +63,7 @@ def _beside(code: Code) -> Iterator[None]:
     try:
         yield
     finally:
-        sys.dont_write_bytecode = wrote_none
+        sys.dont_write_bytecode = wrote_none or bool(code.siblings and OWN_CODE in code.file.parts)
         sys.path.remove(folder)
         sys.path += [folder] if code.siblings and folder not in sys.path else []
         sys.modules.update(namesakes)
@@ -72,9 +73,13 @@ def _beside(code: Code) -> Iterator[None]:
 def _execute(code: Code) -> ModuleType:
     name = f"cil_plugin_{make_key(str(code.file), _digest(code)):016x}"
     _users_modules.update([name, *code.siblings])
+    if code.file in _executed:  # it has been edited since, and so may the modules that it imported
+        for loaded in [loaded for loaded in sys.modules if loaded.partition(".")[0] in code.siblings]:
+            del sys.modules[loaded]
+    _executed.add(code.file)
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(code.file)
-    with _beside(code):
+    with _importing_from_folder_of(code):
         exec(compile(code.sources[0][1], code.file, "exec"), vars(module))
     return module
 
@@ -110,16 +115,24 @@ def _digest(code: Code) -> str:
     return hashlib.sha256(b"\0".join(source for _, source in code.sources)).hexdigest()[:16]
 
 
-def source_hash(reference: str) -> str | None:
-    """Of a file with the modules beside it, or of an installed module's one file. None if there is no file."""
+def source_hashes(reference: str) -> tuple[str, ...]:
+    """The hash of a user's code with their modules that it imports, then that of its one file, as releases recorded.
+
+    An installed package counts by that one file alone. There is none for our own code, or where there is no file.
+    """
     file = plugin_file(reference)
-    return _digest(code_of(file)) if file else _module_hash(reference)
+    code = code_of(file) if file else _module_code(reference.rpartition(":")[0])
+    return (_digest(code), _digest(Code(code.file, code.sources[:1]))) if code else ()
 
 
 @functools.cache  # as the import is
-def _module_hash(reference: str) -> str | None:
-    file = getattr(_import(reference), "__file__", None)
-    return hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16] if file and Path(file).is_file() else None
+def _module_code(name: str) -> Code | None:
+    module = None if name.partition(".")[0] in OUR_PACKAGES else _import(f"{name}:")
+    if not (file := Path(getattr(module, "__file__", None) or "")).is_file():
+        return None
+    if {"site-packages", "dist-packages"} & set(file.parts):
+        return Code(file, ((file.name, file.read_bytes()),))
+    return read_code(file, root=file.parents[name.count(".") + (file.name == "__init__.py")])
 
 
 def load_object(reference: str) -> Any:

@@ -15,7 +15,7 @@ from harness.config.objects import reference_to
 from harness.config.own_code import fall_back_on
 from harness.config.pretrained import INPUT_KEYS, own_inputs
 from harness.config.recipes import Recipe, method_class, recipe
-from harness.config.schema import FORMAT, Config, MethodSettings, Schedule, Section
+from harness.config.schema import FORMAT, Config, MethodSettings, RecordedSettings, Schedule, Section
 from sharding.errors import InputError, suggestion
 from sharding.files.records import require_format
 
@@ -32,12 +32,16 @@ RIVALS = {
 # These say where and how an experiment runs, not what it computes, so they may change between its starts.
 FREE_KEYS = (
     *("data.path", "data.download", "data.workers", "data.cache_dir", "data.cache_gb", "data.feature_cache_gb"),
-    *("train.log_every", "engine.", "checkpoint.", "wandb.", "format", "preset"),
+    *("train.log_every", "engine.", "checkpoint.", "wandb.", "format", "kept_rules", "preset"),
 )
 OF_THE_RECIPE = ("train.short_", "train.muon_rest")  # so they do not carry over to another
 CODE_KEYS = ("method.name", "model.backbone", ".optimizer")  # how the keys end that may name a user's code
-# In these keys, None marks a run that was stored before the key existed. See `begun.py`.
-NEWER_KEYS = ("train.min_steps", "train.frozen_precision", "train.classifier_views")
+# The keys that a stored run lacks if it keeps the rule.
+NEWER_KEYS = {
+    "first-release": ("train.min_steps",),
+    "float-frozen": ("train.frozen_precision", "train.classifier_views"),
+}
+FAULTS = ("scored-copies", "dropped-alpha")  # rules that a stored run keeps, and a new run of its config does not
 
 
 def load_config(
@@ -100,19 +104,6 @@ def _for_backbone(backbone: str, settings: Settings, found: Recipe, own: Setting
     return {key: value for key, value in changed.items() if key not in own}
 
 
-def stored_config(path: Path) -> Config:
-    """A run's `config.yaml` as it stands, whatever the presets say today."""
-    settings = _file_layer(path)
-    if "format" not in settings:
-        raise InputError(f"{path} was not written by cil. Choose another folder, or move that file away.")
-    return _validate(settings)
-
-
-def recorded_config(settings: Mapping[str, Any]) -> Config:
-    """The inverse of `Config.as_dict`."""
-    return _validate(_layer(settings))
-
-
 def experiment_settings(config: Config) -> Settings:
     """The keys that decide the result."""
     free = FREE_KEYS if short_stages.has_floor(config) else FREE_KEYS + short_stages.KEYS
@@ -126,10 +117,29 @@ def experiment_settings(config: Config) -> Settings:
     return {key: value for key, value in settings.items() if not key.startswith(free) and key not in unused}
 
 
+def placeless(name: Any) -> Any:
+    """A reference to a user's file or folder without its place. What it holds is compared by content."""
+    if isinstance(name, str) and name.startswith("/"):
+        return name.rpartition("/")[2]
+    return name
+
+
+def compared_settings(config: Config) -> Settings:
+    """`experiment_settings`, the same wherever the user's files lie."""
+    settings = experiment_settings(config)
+    return settings | {key: placeless(value) for key, value in settings.items() if key.endswith(CODE_KEYS)}
+
+
 def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
     """Each key that makes `new` another experiment than `old`, with its two values."""
-    a, b = experiment_settings(old), experiment_settings(new)
+    a, b = compared_settings(old), compared_settings(new)
     before, after = flatten(old.as_dict()), flatten(new.as_dict())
+    if isinstance(old.method, RecordedSettings) and a["method.name"] == b["method.name"]:
+        # A key that the class has gained or lost since is a matter of its code, unless the user has set it.
+        usual = {name: field.default for name, field in type(new.method).model_fields.items()}
+        is_set = [f"method.{name}" for name, value in new.method if value != usual.get(name, value)]
+        for key in {key for key in a.keys() ^ b.keys() if key.startswith("method.")} - set(is_set):
+            a[key] = b[key] = None
     return {key: (before.get(key), after.get(key)) for key in a | b if a.get(key) != b.get(key)}
 
 
@@ -156,13 +166,13 @@ def _source_layer(source: str, method: str | None) -> Settings:
         return {"preset": source}
     fall_back_on(path.parent)  # it may be a run's config.yaml
     translation = pycil.translate(path, method)
-    return _layer(translation.settings) if translation else _file_layer(path)
-
-
-def _file_layer(path: Path) -> Settings:
-    """A run's `config.yaml` holds every key, so one that lacks `train.min_steps` is of a run that had no floor."""
-    layer = _layer(read_yaml(path))
-    return {"train.min_steps": None} | layer if "format" in layer else layer
+    layer = _layer(translation.settings if translation else read_yaml(path))
+    if "format" not in layer:
+        return layer
+    is_a_runs, layer = path.name == "config.yaml" or "kept_rules" not in layer, with_rules(layer)
+    if is_a_runs and isinstance(layer["kept_rules"], list):
+        layer["kept_rules"] = [rule for rule in layer["kept_rules"] if rule not in FAULTS]
+    return layer
 
 
 def _schedules(settings: Settings) -> Config:
@@ -195,7 +205,8 @@ def _own_settings(config: Config) -> Settings:
     usual["model.backbone"] = load_config(config.preset, method).model.backbone
     own = {key: value for key, value in flatten(config.as_dict()).items() if usual.get(key) != value}
     own = {key: value for key, value in own.items() if not key.startswith(OF_THE_RECIPE)}
-    own = {key: value for key, value in own.items() if value is not None or key not in NEWER_KEYS}
+    lacked = ["kept_rules", *(key for rule in config.kept_rules for key in NEWER_KEYS.get(rule, ()))]
+    own = {key: value for key, value in own.items() if key not in lacked}
     return _layer(own if load_config(config.preset, method).train.epochs == config.train.epochs else own | epochs)
 
 
@@ -239,7 +250,7 @@ def _absolute(address: str) -> str:
 
 
 def _check_keys(layer: Settings, method: type[MethodSettings], stages: set[str]) -> None:
-    known = ["format", "preset", "seed", *(f"method.{key}" for key in method.model_fields)]
+    known = ["format", "kept_rules", "preset", "seed", *(f"method.{key}" for key in method.model_fields)]
     known += [f"stages.{stage}.{key}" for stage in sorted(stages) for key in Schedule.model_fields]
     for name, field in Config.model_fields.items():
         if isinstance(field.default, Section) and name != "method":
@@ -261,7 +272,20 @@ def _key_suggestion(key: str, known: list[str]) -> str:
     return suggestion(key, siblings if section and siblings else Config.model_fields)
 
 
-def _validate(settings: Settings) -> Config:
+def resolved_config(settings: Mapping[str, Any], method: MethodSettings | None = None) -> Config:
+    """Settings that hold every key, with no preset beneath them. `method` stands for the keys under `method.`."""
+    return _validate(with_rules(_layer(settings)), method)
+
+
+def with_rules(stored: Settings) -> Settings:
+    """A run's settings with `kept_rules`. The releases did not write that key, so their other keys tell."""
+    if "kept_rules" in stored:
+        return stored
+    rules = [rule for rule, keys in NEWER_KEYS.items() if stored.get(keys[0]) is None]
+    return {"train.min_steps": None} | stored | {"kept_rules": [*rules, *FAULTS]}
+
+
+def _validate(settings: Settings, method: MethodSettings | None = None) -> Config:
     require_format("This config", settings.get("format", FORMAT), FORMAT)
     nested: dict[str, Any] = {}
     for key, value in settings.items():
@@ -270,6 +294,6 @@ def _validate(settings: Settings) -> Config:
         for section in sections:
             target = target.setdefault(section, {})
         target[leaf] = value
-    if method := nested.get("method"):
-        nested["method"] = validated(method_class(method["name"]).Settings, method, name="method.{}".format)
+    if keys := nested.get("method"):
+        nested["method"] = method or validated(method_class(keys["name"]).Settings, keys, name="method.{}".format)
     return validated(Config, nested)

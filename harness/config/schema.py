@@ -28,6 +28,12 @@ OPTIMIZERS = ("sgd", "adam", "adamw", "muon")
 Share = Annotated[float, Field(ge=0, le=1)]
 Epochs = Annotated[int, Field(ge=1, le=100_000)]
 BatchSize = Annotated[int, Field(ge=1, le=1 << 20)]
+# What a stored run may keep from the release that began it. `stored.py` says what each does.
+Rule = Literal["first-release", "float-frozen", "scored-copies", "dropped-alpha"]
+
+
+def _null_is(off: Any) -> BeforeValidator:
+    return BeforeValidator(lambda value: off if value is None else value)
 
 
 class Section(BaseModel):
@@ -139,6 +145,12 @@ class MethodSettings(Section):
     name: str = "der-contrastive"
 
 
+class RecordedSettings(MethodSettings):
+    """The keys of a user's method as a run recorded them. Reading these does not import the method."""
+
+    model_config = ConfigDict(extra="allow")
+
+
 class Schedule(Section):
     """How one stage is optimised. `warmup` and `milestones` are in epochs."""
 
@@ -183,12 +195,12 @@ class Schedule(Section):
 class Train(Schedule):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     log_every: PositiveInt = 20
-    min_steps: Annotated[int, Field(ge=0, le=100_000)] | None = 200  # None in a run that was stored without this key
+    min_steps: Annotated[int, Field(ge=0, le=100_000), _null_is(0)] = 200
     short_stages: list[str] = []  # those that `min_steps` applies to; each recipe names its own
     short_lr: NonNegativeFloat = 0  # up to which a lengthened stage's rate rises, for recipes whose own is tiny
-    # `load_config` sets these two to "auto". They are None in a run that was stored without them.
-    frozen_precision: Annotated[Literal["auto", "int8", "same"] | None, ADDED] = None
-    classifier_views: Annotated[Literal["auto"] | Annotated[int, Field(ge=0, le=1024)] | None, ADDED] = None
+    # `load_config` sets these two to "auto".
+    frozen_precision: Annotated[Literal["auto", "int8", "same"], _null_is("same"), ADDED] = "same"
+    classifier_views: Annotated[Literal["auto"] | Annotated[int, Field(ge=0, le=1024)], _null_is(0), ADDED] = 0
 
 
 class Engine(Section):
@@ -207,6 +219,7 @@ class Engine(Section):
 
 class Checkpoint(Section):
     every_seconds: NonNegativeFloat = 300
+    accept_edits: bool = False
 
 
 class Wandb(Section):
@@ -223,6 +236,7 @@ class Wandb(Section):
 
 class Config(Section):
     format: int = FORMAT
+    kept_rules: list[Rule] = []
     preset: str = "custom"
     seed: Annotated[int, Field(ge=0, lt=1 << 63)] = 1993
     data: Data = Data()
@@ -253,7 +267,7 @@ class Config(Section):
     @property
     def is_from_first_release(self) -> bool:
         """Whether these are the settings of a run or sweep that the first release stored."""
-        return self.train.min_steps is None
+        return "first-release" in self.kept_rules
 
     @property
     def own_code(self) -> list[str]:

@@ -6,13 +6,14 @@ from pathlib import Path
 from harness.benchmark.protocol import Benchmark
 from harness.config import Config
 from harness.experiment.forecast import forecast
-from harness.experiment.results import code_hash, plugin_hashes
 from harness.reuse.choice import Choice, choose, classes_of
 from harness.reuse.earlier import Earlier, is_run, open_run, runs_under, sweep_settings
 from harness.reuse.grown import grown_from
 from harness.reuse.prefix import START, from_the_start, parting
 from harness.storage.folder import check_own_files
 from harness.storage.images import images_of
+from harness.version import code_hash
+from sharding.dataset import Dataset
 from sharding.errors import InputError
 
 
@@ -22,15 +23,16 @@ def plan_reuse(
     """The choice, and a sentence on it. A trial that finds nothing among its own sweep's runs says nothing."""
     if not is_run(source):
         return _best_under(source, config, benchmark, out, precision)
-    if (old := open_run(source)) is None:
+    if (stored := open_run(source)) is None:
         return None, f"Reused nothing from {source}: it has not started."
-    grown = None
-    has_other_data = old.results["dataset"]["fingerprint"] != benchmark.dataset.fingerprint
+    if (old := stored.with_code_of(config)) is None:
+        return None, f"Reused nothing from {source}: the code of your method, backbone or optimiser differs."
+    grown, has_other_data = None, not old.has_data(benchmark.dataset)
     if (has_other_data or old.results.get("kept_tasks")) and from_the_start(old.config) == from_the_start(config):
         grown = grown_from(old, config, benchmark)
         benchmark = grown.benchmark
     expected = forecast(config, benchmark)
-    choice = choose(old, config, benchmark, images_of(benchmark), expected.outline, plugin_hashes(config), grown)
+    choice = choose(old, config, benchmark, images_of(benchmark), expected.outline, grown)
     sentence = choice.sentence(expected.outline, expected.steps)
     if choice.entry and grown and benchmark.class_names[len(old.results["class_names"]) :]:
         sentence += " Its classes come first, whatever their place in the data."
@@ -39,22 +41,17 @@ def plan_reuse(
     return choice, sentence
 
 
-def comparable(runs: Sequence[Earlier], config: Config, fingerprint: str | None) -> list[Earlier]:
+def comparable(runs: Sequence[Earlier], config: Config, dataset: Dataset) -> list[Earlier]:
     """Those that a run may start from unasked. They had the same data, code and machinery."""
-    settings, marks = sweep_settings(config), (fingerprint, code_hash(), 0)
-    return [
-        old
-        for old in runs
-        if (old.results["dataset"]["fingerprint"], old.results.get("code_hash"), old.results.get("kept_tasks", 0))
-        == marks
-        and old.sweep_settings == settings
-    ]
+    ours = [old for old in runs if old.results.get("code_hash") == code_hash() and not old.results.get("kept_tasks")]
+    alike, settings = filter(None, (old.with_code_of(config) for old in ours)), sweep_settings(config)
+    return [old for old in alike if old.sweep_settings == settings and old.has_data(dataset)]
 
 
 def _best_under(
     sweep: Path, config: Config, benchmark: Benchmark, out: Path | None, precision: str | None
 ) -> tuple[Choice | None, str]:
-    runs = comparable(runs_under(sweep), config, benchmark.dataset.fingerprint)
+    runs = comparable(runs_under(sweep), config, benchmark.dataset)
     runs = [old for old in runs if precision in (None, old.results["precision"])]
     is_own_sweep = out is not None and out.resolve().parent == sweep.resolve()
     nothing = None, "" if is_own_sweep else f"Reused nothing from {sweep}: none of its runs begins as this one does."
@@ -67,7 +64,7 @@ def _best_under(
             break
         try:
             check_own_files(old.folder, old.config)
-            choice = choose(old, config, benchmark, images, expected.outline, plugin_hashes(config))
+            choice = choose(old, config, benchmark, images, expected.outline)
         except InputError:
             continue
         if choice.entry and (best is None or choice.steps > best.steps):

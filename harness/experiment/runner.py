@@ -2,98 +2,50 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 from torch import nn
 
 from harness.benchmark.memory import first_of_each_class
 from harness.benchmark.notices import doubts, notices
-from harness.benchmark.protocol import Benchmark, exemplars_per_class
+from harness.benchmark.protocol import exemplars_per_class
 from harness.benchmark.tasks import Task
 from harness.config import Config
 from harness.config.advice import stranded_milestones
-from harness.experiment import opening
 from harness.experiment.audit import Audit
-from harness.experiment.costs import Costs
-from harness.experiment.forecast import forecast, require_images
+from harness.experiment.forecast import require_images
 from harness.experiment.progress import Meter
-from harness.experiment.results import describe_start
+from harness.experiment.startup import Start, start_up
 from harness.experiment.state import RunState
 from harness.methods import Batch, Features, Herd, Score, Stage, Statistics
 from harness.methods.phases import Phase
 from harness.models.network import parameters_in_use
-from harness.reuse.earlier import building_on, check_source
-from harness.storage.backbone import backbone_summary, store_backbone
+from harness.storage.backbone import store_backbone
 from harness.storage.checkpoints import Checkpoints
-from harness.storage.folder import (
-    Results,
-    check_may_overwrite,
-    check_same_data,
-    check_same_experiment,
-    for_folder,
-    recorded_results,
-)
-from harness.storage.images import benchmark_of, record_images
-from harness.storage.results import summarise
+from harness.storage.folder import Results, recorded_results
+from harness.storage.identity import check_same_experiment, differences, planned_identity, stored_identity
+from harness.storage.images import record_images
+from harness.storage.results import StartRecord, summarise
 from harness.storage.writer import RunWriter
 from harness.tracking.supervisor import mirror
-from harness.training.bank import bank_folder, check_room
-from harness.training.control import Control
-from harness.training.executor import Executor
-from harness.training.int8 import device_takes_int8
-from harness.training.runtime import Runtime, start_runtime
 from sharding.collectives import gather_objects
 from sharding.randomness import make_key
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
-CARRIED_OVER = ("dropped_fast_paths", "reused_from", "kept_tasks")  # from start to start
+CARRIED_OVER = ("dropped_fast_paths", "reused_from", "kept_tasks", "earlier_code")  # from start to start
 
 
-def run_experiment(config: Config, out: Path, source: Path | None = None, overwrite: bool = False) -> dict[str, Any]:
-    """`source` holds earlier work to start from, if `out` has none of its own."""
-    runtime = start_runtime(config)
-    control = Control(runtime)  # there is nothing to save yet
-
-    def on_first_rank(work: Callable[[], T], doing: str) -> T:
-        found = control.wait_for(lambda: work() if runtime.rank == 0 else None, doing)
-        return cast(T, gather_objects(found, runtime.host_group)[0])
-
-    def read_benchmark(begun: Results | None) -> Benchmark:
-        return control.wait_for(lambda: benchmark_of(out, config, begun), "reading and checking the data")
-
-    begun, reused = None, False
-    if overwrite:
-        on_first_rank(lambda: check_may_overwrite(out), "reading the folder")
-    else:
-        with control.together():
-            config = for_folder(out, config)
-        if finished := on_first_rank(lambda: opening.finished(config, out), "reading the data"):
-            return finished
-        begun = on_first_rank(lambda: recorded_results(out), "reading the folder")
-    with control.together():
-        device_takes_int8(config, runtime.device)
-    # The other ranks then find the weights in the cache.
-    on_first_rank(lambda: backbone_summary(config), "fetching the backbone")
-    if source and not overwrite and on_first_rank(lambda: opening.has_begun(out), "reading the folder"):
-        source = None
-    if source:
-        on_first_rank(lambda: check_source(source, out), "reading the earlier run")
-        with control.together():
-            config = building_on(source, config)
-    benchmark = read_benchmark(begun)
-    if overwrite:
-        on_first_rank(lambda: opening.overwrite(config, benchmark, out), "removing the run")
-    if source:
-        reused = on_first_rank(lambda: opening.start_from(source, config, benchmark, runtime, out), "copying")
-        if reused and (begun := on_first_rank(lambda: recorded_results(out), "reading")) and begun["kept_tasks"]:
-            benchmark = read_benchmark(begun)
+def run_experiment(
+    config: Config, out: Path, source: Path | None = None, overwrite: bool = False, audit: bool = True
+) -> Results:
+    """`source` holds earlier work to start from, if `out` has none of its own. `audit` checks the method as it runs."""
     with ExitStack() as stack:
-        return Experiment(config, benchmark, runtime, out, stack).run(is_restart=not reused)
+        start = start_up(config, out, source, overwrite, stack)
+        return Experiment(start, stack, audit).run() if isinstance(start, Start) else start
 
 
 class Experiment:
@@ -101,39 +53,31 @@ class Experiment:
 
     shows_steps = True
 
-    def __init__(self, config: Config, benchmark: Benchmark, runtime: Runtime, out: Path, stack: ExitStack) -> None:
-        self.config, self.benchmark, self.runtime, self.out = config, benchmark, runtime, out
-        self.control = Control(runtime, config.checkpoint.every_seconds, self._save_within_task)
-        with self.control.together():  # what can be refused is refused before the folder is made
-            costs = Costs(config) if runtime.device.type == "cuda" and runtime.rank == 0 else None
-            expected = forecast(config, benchmark, costs)
-            if costs:
-                costs.warn_if_too_large(runtime.device, runtime.world_size)
-            if expected.bank_bytes:
-                check_room(bank_folder(config.engine.bank_dir), expected.bank_bytes)
-            self.executor = stack.enter_context(closing(Executor(config, benchmark, self.control)))
+    def __init__(self, start: Start, stack: ExitStack, audit: bool = True) -> None:
+        self.config, self.benchmark, self.out, self.stack = start.config, start.benchmark, start.out, stack
+        self.control, self.runtime, self.executor = start.control, start.control.runtime, start.executor
+        self.record, self.is_restart = start.record, not start.has_reused
+        self.control.save = self._save_within_task
+        self.state = RunState(self.config, self.benchmark, self.runtime.device)
         with self.control.together():
-            self.writer = stack.enter_context(closing(RunWriter(out))) if runtime.rank == 0 else None
-            if self.writer:
-                check_same_experiment(out, config)  # again, now that no other start can come between
-                check_same_data(out, benchmark.dataset.fingerprint)
-        self.start = describe_start(config, benchmark, runtime, expected)
-        self.checkpoints, self.stack = Checkpoints(out / "checkpoints", self.start), stack
-        meter = Meter(expected, len(benchmark.tasks), visible=runtime.rank == 0, shows_steps=self.shows_steps)
+            self.writer = stack.enter_context(closing(RunWriter(self.out))) if self.runtime.rank == 0 else None
+            if self.writer:  # again, now that no other start can come between
+                check_same_experiment(self.out, self.config, self.benchmark.dataset)
+        self.checkpoints = Checkpoints(self.out / "checkpoints", self.record)
+        meter = Meter(start.forecast, len(self.benchmark.tasks), bool(self.writer), self.shows_steps)
         self.meter = stack.enter_context(closing(meter))
-        self.state = RunState(config, benchmark, runtime.device)
-        self.audit = Audit(self.state.method, benchmark.tasks)
+        self.audit = Audit(self.state.method, self.benchmark.tasks) if audit and self.writer else None
         self.activity, self.clocked_at, self.cpu_clock = "setup", time.perf_counter(), time.process_time()
 
-    def run(self, is_restart: bool = True) -> dict[str, Any]:
-        self._take_up_folder(is_restart)
+    def run(self) -> Results:
+        self._take_up_folder()
         for task in self.benchmark.tasks[self.state.progress.task :]:
             self._learn(task)
         if self.writer:
             self.checkpoints.tidy()
         return gather_objects(self._publish(), self.runtime.host_group)[0]
 
-    def _take_up_folder(self, is_restart: bool) -> None:
+    def _take_up_folder(self) -> None:
         """Restore the newest intact checkpoint, if there is one, and cut the folder's records back to it."""
         entry, checkpoint, previous = None, None, None
         with self.control.together():
@@ -146,25 +90,37 @@ class Experiment:
             self.state.restore(checkpoint)
             self.checkpoints.note_written(self.state.method, checkpoint)
         progress = self.state.progress
-        if entry and is_restart:
+        if entry and self.is_restart:
             steps = progress.earlier_steps + progress.stage_steps
-            self.meter.say(f"Continuing {self.out} after step {steps} of {self.start['steps']}.")
+            self.meter.say(f"Continuing {self.out} after step {steps} of {self.record['steps']}.")
         for notice in notices(self.config, self.benchmark) if self.writer else ():
             self.meter.say(notice)
         self._warn([*doubts(self.config, self.benchmark), *stranded_milestones(self.config)])
-        self.start["restarts"] = previous["restarts"] + is_restart if previous else int(entry is not None)
-        self.start |= {key: previous[key] for key in CARRIED_OVER if previous and key in previous}
+        self.record["restarts"] = previous["restarts"] + self.is_restart if previous else int(entry is not None)
+        if previous:
+            self._carry_over(previous)
         if checkpoint and progress.task == len(self.benchmark.tasks):  # this start only rebuilds the results
-            self.start |= checkpoint.start
+            self.record |= cast(StartRecord, checkpoint.start)
         with self.control.together():
             if self.writer:
                 self.checkpoints.tidy(after=entry)
-                self.writer.begin(self.config, progress.metrics_bytes)
+                self.writer.record_settings(self.config)
+                self.writer.open_log(progress.metrics_bytes)
                 store_backbone(self.out, self.config)
-                self.start["images"] = record_images(self.out, self.benchmark, previous)
+                self.record["images"] = record_images(self.out, self.benchmark, previous)
                 self._publish()
         if self.writer:
             self.stack.enter_context(mirror(self.config, self.out))
+
+    def _carry_over(self, previous: Results) -> None:
+        """Keep what earlier starts have recorded, and note an edit of the user's code that they have accepted."""
+        self.record |= cast(StartRecord, {key: previous[key] for key in CARRIED_OVER if key in previous})
+        progress, run = self.state.progress, stored_identity(self.out, self.config, previous)
+        steps = progress.earlier_steps + progress.stage_steps
+        if (steps or progress.task) and "code" in differences(run, planned_identity(self.config)):
+            edit = {"plugin_hashes": previous["plugin_hashes"], "until_step": steps}
+            self.record["earlier_code"] = [*previous.get("earlier_code", []), edit]
+            self._warn([f"The first {steps:,} steps were trained by an earlier version of your code."])
 
     def _learn(self, task: Task) -> None:
         state, method, tasks = self.state, self.state.method, self.benchmark.tasks
@@ -189,17 +145,17 @@ class Experiment:
         self.meter.say(f"task {task.index + 1}/{len(tasks)}: {self._outcome(task)}")
 
     def _outcome(self, task: Task) -> str:
-        accuracy = summarise(self.start, vars(self.state.progress))["last"]
+        accuracy = summarise(self.record, vars(self.state.progress))["last"]
         return f"{accuracy:.2f} % on {task.seen_classes} classes"
 
     def _check_frozen(self, also: Iterable[nn.Module] = ()) -> None:
         with self._timed("audit"), self.control.together():
-            if self.writer:
+            if self.audit:
                 self.audit.check_frozen(also)
 
     def _check_saved(self) -> None:
         with self._timed("audit"), self.control.together():
-            if self.writer:
+            if self.audit:
                 self._warn(self.audit.check_saved(self.executor.inference.few_images(self.state.method.task)))
 
     def _perform(self, task: Task, phase: Phase) -> None:
@@ -280,9 +236,9 @@ class Experiment:
     def _publish(self) -> dict[str, Any]:
         progress = self.state.progress
         steps_left = self.meter.forecast.steps_from(progress.task, progress.phase or 0)
-        self.start["steps"] = progress.earlier_steps + steps_left
-        self.start["dropped_fast_paths"] |= self.runtime.fast_paths.dropped
-        results = summarise(self.start, vars(self.state.progress))
+        self.record["steps"] = progress.earlier_steps + steps_left
+        self.record["dropped_fast_paths"] |= self.runtime.fast_paths.dropped
+        results = summarise(self.record, vars(self.state.progress))
         if self.writer:
             self.writer.write_results(results)
         return results

@@ -11,6 +11,7 @@ from harness.config import Config
 from harness.errors import Interrupted, RunError
 from harness.experiment.forecast import MOST_PHASES
 from harness.experiment.runner import Experiment
+from harness.experiment.startup import checked_start
 from harness.methods import Herd, Stage, Task
 from harness.methods.phases import Phase
 from harness.training.control import Control
@@ -24,12 +25,12 @@ def run_smoke(config: Config) -> None:
     per_class = min(config.data.train_per_class or TRAIN_PER_CLASS, TRAIN_PER_CLASS)
     config = config.changed("data", train_per_class=per_class, test_per_class=TEST_PER_CLASS)
     config = config.changed("engine", compile=False, cuda_graphs=False).changed("wandb", mode="off")
-    runtime = start_runtime(config)
+    control = Control(start_runtime(config))
     try:
-        benchmark = Control(runtime).wait_for(lambda: checked_benchmark(config))
+        benchmark = control.wait_for(lambda: checked_benchmark(config))
         with ExitStack() as stack:
             scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="cil-smoke-"))  # only rank 0 writes
-            SmokeTest(config, benchmark, runtime, Path(scratch), stack).run()
+            SmokeTest(checked_start(config, benchmark, Path(scratch), control, stack), stack).run()
     except Interrupted:
         raise Interrupted("The smoke test was stopped.") from None
 

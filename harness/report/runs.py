@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from harness.config import Config, experiment_settings, flatten, load_config
-from harness.config.begun import with_frozen_path_of
+from harness.config.stored import with_frozen_path_of
 from harness.storage.entries import entries
 from harness.storage.folder import ANALYSIS, read_config, recorded_results
 from harness.studies.labels import RowLabel, digest, read_listings

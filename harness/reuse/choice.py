@@ -12,8 +12,8 @@ from harness.config import Config
 from harness.reuse.earlier import Earlier, by_task
 from harness.reuse.grown import Grown
 from harness.reuse.prefix import HERDING, START, Classes, Outline, Parting, Position, parting
-from harness.storage.backbone import backbone_summary
 from harness.storage.entries import Damaged, Entry, entries, frozen_files, header, verified
+from harness.storage.identity import differences, planned_identity
 from harness.storage.images import TaskImages
 
 
@@ -91,17 +91,9 @@ def _whole(entry: Entry) -> dict[str, Any]:
 
 
 def _other_images(old: Earlier, images: Sequence[TaskImages], benchmark: Benchmark) -> Iterator[Parting]:
-    """A fingerprint reads only some of the images. Checksums compare all, unless they were stored in another format."""
-    if "images" not in old.results or old.images is None:
-        return
-    fields = (
-        ("ids", "checksums")
-        if old.results["dataset"].get("format") == benchmark.dataset.details["format"]
-        else ("ids",)
-    )
-    for index, (was, now) in enumerate(zip(old.images, images, strict=False)):
-        pairs = [(getattr(was[role], field), getattr(now[role], field)) for role in was for field in fields]
-        if not all(np.array_equal(*pair) for pair in pairs):
+    """In the same data, tasks may still hold out or leave out other images."""
+    for index, (was, now) in enumerate(zip(old.images_in(benchmark.dataset) or [], images, strict=False)):
+        if not all(np.array_equal(was[role].ids, now[role].ids) for role in was):
             yield Parting((index, 0), "its images differ")
 
 
@@ -111,14 +103,11 @@ def choose(
     benchmark: Benchmark,
     images: Sequence[TaskImages],
     outline: Outline,
-    plugin_hashes: dict[str, str | None],
     grown: Grown | None = None,
 ) -> Choice:
-    """Without `grown`, the earlier run's data has the benchmark's fingerprint."""
+    """`old` ran the same code. Without `grown`, it had the same data too."""
     partings = [parting(old.config, old.classes, config, classes_of(benchmark), outline)]
-    if old.results.get("plugin_hashes", {}) != plugin_hashes:
-        partings.append(Parting(START, "the code of your method, backbone or optimiser differs"))
-    if (old.results.get("backbone") or {}).get("sha256") != (backbone_summary(config) or {}).get("sha256"):
+    if "weights" in differences(old.identity, planned_identity(config)):
         partings.append(Parting(START, "the backbone's pretrained weights differ"))
     if grown and grown.reason:
         partings.append(Parting((grown.kept_tasks, 0), grown.reason))

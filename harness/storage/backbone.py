@@ -5,11 +5,9 @@ from typing import Any
 
 from harness.config import Config
 from harness.config.hub import is_pretrained
-from harness.config.pretrained import BACKBONE, published, source_of
+from harness.config.pretrained import BACKBONE, source_of
 from harness.models.backbones import build_extractor
 from harness.storage.checkpoints import Checkpoints
-from harness.storage.folder import recorded_results
-from sharding.errors import InputError
 
 
 def backbone_summary(config: Config) -> dict[str, Any] | None:
@@ -23,16 +21,3 @@ def store_backbone(folder: Path, config: Config) -> None:
     if is_pretrained(name) and not (source := source_of(name)).stored:
         file = Checkpoints(folder / "checkpoints").write_frozen(build_extractor(config))
         BACKBONE.write(folder, source.summary() | {"architecture": source.architecture, "file": file})
-
-
-def check_same_backbone(folder: Path, config: Config) -> None:
-    """A local folder may hold other weights by now. One that is gone does no harm."""
-    name, recorded = config.model.backbone, (recorded_results(folder) or {}).get("backbone")
-    if not recorded or recorded["name"] != name:
-        return
-    source = published(name) if Path(name, "config.json").is_file() else source_of(name)
-    if source.sha256 != recorded["sha256"]:
-        raise InputError(
-            f"model.backbone={name} has other weights than {folder} was started with: their SHA-256 begins with "
-            f"{source.sha256[:12]}, and was {recorded['sha256'][:12]}. Put those back, or choose another --out."
-        )

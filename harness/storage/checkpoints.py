@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from harness.models.network import frozen_parts
 from harness.storage.entries import FORMAT, Damaged, Entry, digest, entries, frozen_files, header, verified
+from harness.terminal import command
 from sharding.errors import InputError
 from sharding.files.atomic import PARTIAL, write_atomically, writing
 
@@ -107,8 +108,8 @@ class Checkpoints:
         """Where a start goes on from: back by one finished task at most, and never for want of a frozen file."""
         found, run, newest = self.entries(), self.folder.parent, None
         remedy = (
-            f"Nothing was changed. Restore it from a copy, or keep what is whole with --from {run} and another --out, "
-            "or start afresh with --overwrite."
+            f"Nothing was changed. Restore it from a copy, or keep what is whole with {command('--from', run)} and "
+            "another --out, or start afresh with --overwrite."
         )
         for entry in reversed(found):
             try:

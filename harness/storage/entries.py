@@ -18,6 +18,7 @@ from sharding.files.records import require_format
 
 FORMAT = 1
 NAME = re.compile(r"(\d+)-task(\d+)-(final|partial)-[0-9a-f]{16}\.safetensors")
+FROZEN_NAME = re.compile(r"frozen-[0-9a-f]{16}\.safetensors")
 
 
 class Damaged(InputError):

@@ -2,19 +2,19 @@
 
 import json
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from harness.config import Config, differences, stored_config
-from harness.config.begun import as_started
 from harness.config.files import validated
-from harness.config.own_code import OWN_CODE, copies_of
-from harness.config.plugins import source_hash
-from harness.config.resolve import recorded_config
+from harness.config.own_code import OWN_CODE
+from harness.config.stored import as_started, recorded_config
 from harness.storage.entries import Damaged, entries, finals, frozen_files, header, verified
 from harness.storage.results import RESULTS, Fields, summarise
+from harness.terminal import command
 from sharding.errors import InputError, some
 from sharding.files.atomic import reading
 from sharding.files.lock import live_holder
@@ -22,7 +22,10 @@ from sharding.files.records import Record
 
 log = logging.getLogger(__name__)
 ANALYSIS = Record("analysis.json", 1, "Delete it and run `cil analyze` again.")
-OUR_FILES = ("results.json", "metrics.jsonl", "checkpoints", "report.html", OWN_CODE)
+OUR_FILES = (
+    *("results.json", "metrics.jsonl", "checkpoints", "report.html", OWN_CODE),
+    *("analysis.json", "backbone.json", "images.safetensors"),
+)
 Results = dict[str, Any]
 
 
@@ -56,12 +59,7 @@ def recorded_results(folder: Path) -> Results | None:
 
 
 def read_config(folder: Path) -> Config:
-    """The settings that made the folder's results. It imports the method, which may be a user's own code."""
-    with copies_of(folder):
-        return _recorded_settings(folder)
-
-
-def _recorded_settings(folder: Path) -> Config:
+    """The settings that made the folder's results, as data. It imports none of the user's code."""
     path, recorded = folder / "config.yaml", (recorded_results(folder) or {}).get("settings")
     if not path.is_file():
         if recorded:
@@ -71,7 +69,8 @@ def _recorded_settings(folder: Path) -> Config:
     if changed := _changes(recorded, config):
         raise InputError(
             f"{path} no longer holds the settings that made this run:{changed}\n"
-            f"To try new settings, move that file elsewhere, and run it with another --out and --from {folder}. "
+            f"To try new settings, move that file elsewhere, and run it with another --out and "
+            f"{command('--from', folder)}. "
             "Without the file, the run still opens and continues under its own settings."
         )
     return config
@@ -99,23 +98,30 @@ def read_metrics(folder: Path) -> list[dict[str, Any]]:
     return [line for line in lines.values() if line]
 
 
+def run_in(folder: Path) -> Config | None:
+    """The settings of the run that the folder holds, or None if a new one may start there."""
+    if (folder / "config.yaml").exists() or any("settings" in start for _, start in _starts(folder)):
+        return read_config(folder)
+    _require_unused(folder)
+    return None
+
+
 def for_folder(folder: Path, config: Config) -> Config:
     """`config` without any default that is newer than the run in `folder`, whose first command must continue it."""
-    return as_started(config, read_config(folder)) if _holds_run(folder) else config
+    return as_started(config, stored) if (stored := run_in(folder)) else config
 
 
-def _holds_run(folder: Path) -> bool:
-    return (folder / "config.yaml").exists() or any("settings" in start for _, start in _starts(folder))
+def has_begun(folder: Path) -> bool:
+    """Whether there is any work in the folder, which then continues and reuses nothing."""
+    results = read_results(folder)
+    return bool(entries(folder / "checkpoints") or (results and results["step_accuracy"]))
 
 
 def _changes(recorded: dict[str, Any] | None, config: Config) -> str:
     """A line for each difference. The first release recorded no settings beside `config.yaml`."""
     if not recorded or recorded == config.as_dict():
         return ""
-    return _listed(differences(recorded_config(recorded), config))
-
-
-def _listed(changed: dict[str, tuple[Any, Any]]) -> str:
+    changed = differences(recorded_config(recorded), config)
     return "".join(f"\n  {key}: {old} -> {new}" for key, (old, new) in changed.items())
 
 
@@ -132,64 +138,31 @@ def _starts(folder: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
                 yield entry.path, start
 
 
-def check_may_overwrite(folder: Path) -> None:
-    """Only a run of ours may be overwritten, however damaged, and never files that merely have our names."""
-    _require_folder(folder)
-    if entries(folder / "checkpoints"):
-        return
-    if (folder / "config.yaml").exists():
-        with copies_of(folder):
-            stored_config(folder / "config.yaml")
-    else:
-        _require_unused(folder)
-
-
-def _require_folder(folder: Path) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"{folder} is a file. --out should name a folder.")
+def check_may_overwrite(folder: Path) -> bool:
+    """Whether there is a run to delete, however damaged. Files that merely have our names are refused."""
+    if entries(folder / "checkpoints") or ((folder / "config.yaml").exists() and stored_config(folder / "config.yaml")):
+        return True
+    _require_unused(folder)
+    return False
 
 
 def _require_unused(folder: Path) -> None:
-    if found := [name for name in OUR_FILES if (folder / name).exists()]:
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder} is a file. --out should name a folder.")
+    if found := [name for name in OUR_FILES if os.path.lexists(folder / name)]:
         raise InputError(f"{folder} already holds {found[0]}, and no config.yaml for it. Choose another --out.")
-
-
-def check_same_experiment(folder: Path, config: Config) -> None:
-    """Refuse a folder that holds anything but this experiment. Writes nothing."""
-    _require_folder(folder)
-    if not _holds_run(folder):
-        _require_unused(folder)
-        return
-    stored = read_config(folder)
-    if changed := _listed(differences(stored, as_started(config, stored))):
-        raise InputError(
-            f"{folder} holds another experiment. These settings differ:{changed}\n"
-            f"Choose another --out, or continue that one with: cil run {folder / 'config.yaml'} --out {folder}\n"
-            "To delete it and start afresh, add --overwrite."
-        )
-    check_own_files(folder, stored)
 
 
 def check_own_files(folder: Path, config: Config) -> None:
     """Refuse results or checkpoints that were copied in from another run."""
-    fingerprints: dict[str, Path] = {}
+    first_with: dict[str, tuple[Path, str]] = {}
     for path, start in _starts(folder):
         if changed := _changes(start.get("settings"), config):
             raise InputError(f"{path} is from another experiment than its folder's:{changed}\nMove it away.")
-        fingerprints.setdefault(start["dataset"]["fingerprint"], path)
-    if len(fingerprints) > 1:
-        first, second, *_ = fingerprints.values()
-        raise InputError(f"{first} and {second} come from different data. Move away the one that was copied in.")
-
-
-def check_same_data(folder: Path, fingerprint: str) -> None:
-    results = recorded_results(folder)
-    if results and results["dataset"]["fingerprint"] != fingerprint:
-        raise InputError(
-            f"The data differs from what {folder} was started on: its fingerprint is {fingerprint}, and was "
-            f"{results['dataset']['fingerprint']}. Point data.path at the same data, or choose another --out. "
-            f"If classes were added, --from {folder} builds on this run."
-        )
+        for key in filter(start["dataset"].get, ("fingerprint", "content")):
+            other, value = first_with.setdefault(key, (path, start["dataset"][key]))
+            if value != start["dataset"][key]:
+                raise InputError(f"{other} and {path} come from different data. Move away the one that was copied in.")
 
 
 def warn_of_lost_model(folder: Path, task: int) -> None:
@@ -203,16 +176,3 @@ def warn_of_lost_model(folder: Path, task: int) -> None:
     if missing or not entry:
         name = missing[0] if missing else f"The last task's checkpoint in {folder}"
         log.warning(f"{name} is missing. The results stand, but the model cannot be loaded.")
-
-
-def warn_of_edited_code(folder: Path) -> None:
-    """Only a warning, since the edit may be what mends a run that has failed."""
-    results = read_results(folder) or {}
-    for reference, recorded in results.get("plugin_hashes", {}).items():
-        with suppress(InputError):  # results outlive their code
-            if source_hash(reference) != recorded:
-                kept = "Its results are" if results["status"] == "complete" else "What it has trained so far is"
-                log.warning(
-                    f"{reference.rpartition(':')[0]} has changed since {folder} last started. {kept} from the "
-                    "earlier code. To train afresh, choose another --out."
-                )

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any, Literal, NotRequired, TypedDict
 
 from pydantic import BaseModel
 
@@ -55,6 +55,43 @@ class Fields(BaseModel):
     versions: dict[str, str]
     restarts: int
     seconds: dict[str, float]
+
+
+class StartRecord(TypedDict):
+    """What the experiment is, and what its latest start ran on. It stands in the results and in each checkpoint."""
+
+    preset: str
+    method: str
+    settings: dict[str, Any]
+    evaluated_on: str
+    tasks: int
+    classes_per_task: list[int]
+    test_images_per_task: list[int]
+    train_images_per_task: list[int]
+    scored_on: str
+    class_order: list[int]
+    class_names: list[str]
+    view_bank: int
+    classifier_views: int
+    batch_norm: str
+    dataset: dict[str, Any]
+    copies: dict[str, int]
+    world_size: int
+    zero_stage: int
+    precision: str
+    frozen_precision: str
+    hardware: dict[str, Any]
+    versions: dict[str, str]
+    code_hash: str
+    plugin_hashes: dict[str, str | None]
+    backbone: dict[str, Any] | None
+    steps: int
+    restarts: int
+    dropped_fast_paths: dict[str, str]
+    images: NotRequired[str]  # the digest of images.safetensors
+    reused_from: NotRequired[str]
+    kept_tasks: NotRequired[int]  # whose images are those of the run that was reused
+    earlier_code: NotRequired[list[dict[str, Any]]]  # the `plugin_hashes` before each accepted edit, with its step
 
 
 def summarise(start: Mapping[str, Any], progress: Mapping[str, Any]) -> dict[str, Any]:

@@ -22,7 +22,8 @@ from harness.methods.distillation import unit_mean
 from harness.report.formats import Cell, Table, as_csv
 from harness.storage import evaluations
 from harness.storage.entries import Damaged, finals
-from harness.storage.folder import Results, check_same_data, read_config, recorded_results
+from harness.storage.folder import Results, read_config, recorded_results
+from harness.storage.identity import check_same_data
 from harness.storage.images import benchmark_of
 from harness.storage.outputs import check_outputs, write_output
 from harness.trained.loading import load_method, trained_range
@@ -114,7 +115,7 @@ def _own_benchmark(folder: Path, stored: Config, config: Config, results: Result
     for path in dict.fromkeys([config.data.path, stored.data.path]):
         try:
             benchmark = benchmark_of(folder, stored.changed("data", path=path), results)
-            check_same_data(folder, benchmark.dataset.fingerprint)
+            check_same_data(folder, benchmark.dataset)
             return benchmark, path == config.data.path
         except Damaged:
             raise

@@ -1,12 +1,18 @@
 """A run's saved models."""
 
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
-from harness.config.own_code import copies_of
+from harness.config import Config, load_config
+from harness.config.own_code import copies_of, fall_back_on
 from harness.config.pretrained import stored_in
+from harness.config.stored import as_started, runnable
+from harness.config.trust import check_code, check_commands
 from harness.methods import Method, Task
 from harness.methods.lifecycle import new_method
 from harness.storage.checkpoints import Checkpoint, Checkpoints
@@ -16,15 +22,37 @@ from sharding.dataset import ValueRange
 from sharding.errors import InputError, some
 
 
-def load_method(folder: Path, task: int | None = None) -> tuple[Method, Checkpoint]:
+@contextmanager
+def opened(folder: Path, trust_code: bool = False) -> Iterator[Config]:
+    """The run's settings, ready to build its method. Within it, the run's own code and backbone are used.
+
+    Code that the user has neither run nor still has is refused, unless `trust_code`.
+    """
+    stored = read_config(folder)
+    with copies_of(folder), stored_in(folder):  # other code could make another model of the same weights
+        if not trust_code:
+            check_code(folder, stored)
+        fall_back_on(folder)  # for what the method imports later
+        yield runnable(stored)
+
+
+def config_with(folder: Path, overrides: Mapping[str, Any], trust_code: bool = False) -> Config:
+    """The run's settings with `overrides`, for a command that reads data. A `pipe:` of the run's counts as its code."""
+    with opened(folder, trust_code) as stored:
+        config = as_started(load_config(folder / "config.yaml", overrides), stored) if overrides else stored
+    if not trust_code:
+        check_commands(stored)
+    return config
+
+
+def load_method(folder: Path, task: int | None = None, trust_code: bool = False) -> tuple[Method, Checkpoint]:
     """The method, on the CPU, as it was when `task` (from 0) or else the latest task was done."""
-    # Other code could make another model of the same weights.
-    with copies_of(folder, despite_edits=True), stored_in(folder):
-        return _load(folder, task)
+    with opened(folder, trust_code) as config:
+        return _load(folder, config, task)
 
 
-def _load(folder: Path, task: int | None) -> tuple[Method, Checkpoint]:
-    config, results = read_config(folder), recorded_results(folder)
+def _load(folder: Path, config: Config, task: int | None) -> tuple[Method, Checkpoint]:
+    results = recorded_results(folder)
     check_own_files(folder, config)
     stored = finals(folder / "checkpoints")
     # A kill may come between a task's checkpoint and its results.

@@ -6,10 +6,11 @@ from statistics import fmean
 
 from harness.benchmark.data import checked_benchmark, planned_benchmark
 from harness.benchmark.notices import scored_on
+from harness.config.stored import with_frozen_path_of
 from harness.experiment.costs import Costs
 from harness.experiment.forecast import forecast
 from harness.experiment.reusing import plan_reuse
-from harness.reuse.earlier import building_on, check_source
+from harness.reuse.earlier import check_source
 from harness.speed.measured import known_speeds
 from launchers.columns import duration, print_table
 from launchers.commands.arguments import given_config
@@ -20,9 +21,8 @@ SIMILAR_SIZE = 4  # beyond this factor, a network's speed says little about anot
 
 def print_forecast(source: str, words: list[str], ranks: int, start_from: Path | None = None) -> None:
     config = given_config(source, words)
-    if start_from:
-        check_source(start_from, Path(os.devnull, "out"))
-        config = building_on(start_from, config)
+    if start_from and (earlier := check_source(start_from, Path(os.devnull, "out"))):
+        config = with_frozen_path_of(config, earlier)
     benchmark, costs = planned_benchmark(config), Costs(config)
     expected = forecast(config, benchmark, costs)
     size = "" if config.data.path else ", at the dataset's published size"

@@ -32,7 +32,9 @@ OUT_HELP = "The run folder. The same command continues what is in it."
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Show the tasks, steps and parameters, and write nothing.")]
 FROM_HELP = "An earlier run, or a folder of runs. Its work is reused as far as it is the same computation."
 StartFrom = Annotated[Path | None, typer.Option("--from", metavar="DIR", help=FROM_HELP)]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="First delete the run that --out holds.")]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace the run that --out holds, unless it is this one, unfinished.")
+]
 Smoke = Annotated[bool, typer.Option("--smoke", help="Take one step of every stage of every task, and keep nothing.")]
 
 
@@ -110,12 +112,13 @@ def submit(
     submit_run(config, out, resources, Preflight(dry_run, check_data), wait, start_from, overwrite)
 
 
-def train_as_rank(out: Path, start_from: StartFrom = None) -> None:
+def train_as_rank(out: Path, start_from: StartFrom = None, overwrite: Overwrite = False) -> None:
     """What srun starts for each rank of a submitted run."""
     signals.catch_until_exit()  # before the slow imports
     adopt_slurm_ranks()
+    os.environ.pop("SLURM_RESTART_COUNT", None)  # our job knows by itself whether it has overwritten the old run
     try:
-        _train(stored_config(out / "slurm" / "config.yaml"), out, start_from)
+        _train(stored_config(out / "slurm" / "config.yaml"), out, start_from, overwrite)
     except Interrupted as stop:
         if isinstance(stop, StoppedByWandb) and (job := read_job(out)):  # or the job would requeue itself
             print("Stopped from W&B, so the job is cancelled.", flush=True)

@@ -13,7 +13,9 @@ from harness import signals
 from harness.config.files import CONFIGS
 from harness.config.own_code import SNAPSHOT_VARIABLE
 from harness.errors import RunError
+from harness.storage.entries import digest
 from harness.storage.folder import finished_results, read_metrics, read_results
+from harness.storage.results import RESULTS
 from launchers.processes.exits import FAILED, REFUSED, STOPPED
 from launchers.processes.ranks import cil_command
 from launchers.slurm.jobs import Queue, Starts, log_file, read_starts
@@ -31,6 +33,12 @@ class Batch:
     resources: Resources
     sweep: Path | None = None  # whose page the last of its trials writes
     source: Path | None = None  # for --from
+    # For --overwrite, the `results_mark` of the old run. The job deletes it, once it has passed its own checks.
+    replaces: str | None = None
+
+    @property
+    def old_run_stands(self) -> bool:
+        return self.replaces is not None and self.replaces == results_mark(self.out)
 
     def __call__(self) -> None:
         # In place of submitit's handlers, which ignore TERM, and on USR2 requeue before anything is saved.
@@ -44,7 +52,7 @@ class Batch:
             for stream in (sys.stdout, sys.stderr):
                 os.dup2(log.fileno(), stream.fileno())
 
-        starts = count_start(self.out, job_id)
+        starts = count_start(self.out, job_id, self.old_run_stands)
         if starts.stalls >= self.resources.max_stalls:
             print(
                 f"error: {starts.stalls} starts in a row made no progress, so the job gives up. Raise --time or "
@@ -93,11 +101,12 @@ class Batch:
         if signals.stop_requested():
             return STOPPED
         command = ["srun", *(f"--{option}" for option in options + resources.srun)]
-        command += cil_command(["slurm-rank", str(self.out), *([f"--from={self.source}"] if self.source else [])])
+        flags = [f"--from={self.source}"] if self.source else []
+        command += cil_command(["slurm-rank", str(self.out), *flags, *(["--overwrite"] if self.old_run_stands else [])])
         with meeting_file(self.out) as meeting:
             environment = {**os.environ, **meeting, SNAPSHOT_VARIABLE: str(CONFIGS.parent / "plugins")}
             status = self._wait(subprocess.Popen(command, env=environment), starts)
-        if finished_results(self.out) and status != REFUSED:
+        if finished_results(self.out) and status != REFUSED and not self.old_run_stands:
             return 0
         if status == 0 or status - 128 in signals.STOP_SIGNALS:  # the latter: before a rank had begun to catch them
             return STOPPED
@@ -113,9 +122,17 @@ def _has_work_left(sweep: Path) -> bool:
     return False
 
 
-def count_start(out: Path, job_id: str) -> Starts:
-    starts, lines = read_starts(out, job_id), read_metrics(out)
-    reached = len((read_results(out) or {}).get("step_accuracy", [])), lines[-1]["step"] if lines else 0
+def results_mark(out: Path) -> str:
+    """It changes as soon as a start has taken up the folder."""
+    path = out / RESULTS.name
+    return digest(path.read_bytes() if path.is_file() else b"")
+
+
+def count_start(out: Path, job_id: str, old_run_stands: bool = False) -> Starts:
+    starts, reached = read_starts(out, job_id), (0, 0)
+    if not old_run_stands:
+        lines = read_metrics(out)
+        reached = len((read_results(out) or {}).get("step_accuracy", [])), lines[-1]["step"] if lines else 0
     if starts.furthest is None or reached > tuple(starts.furthest):
         starts.furthest, starts.stalls = reached, 0
     else:

@@ -10,6 +10,7 @@ from harness import signals
 from harness.errors import Interrupted, RunError
 from harness.storage.folder import finished_results
 from launchers.processes.exits import REFUSED, STOPPED
+from launchers.slurm.batch import results_mark
 from launchers.slurm.jobs import Job, JobState, Queue, log_file, read_starts
 from sharding.errors import InputError
 
@@ -44,8 +45,8 @@ def wait_for_jobs(jobs: Mapping[Path, Job], meanwhile: Callable[[], None] = lamb
                 meanwhile()
 
 
-def follow(folder: Path, job: Job) -> None:
-    """Copy the job's log to the terminal until it has ended, and end as it did."""
+def follow(folder: Path, job: Job, replaces: str | None = None) -> None:
+    """Copy the job's log to the terminal until it has ended, and end as it did. `replaces` is as in `Batch`."""
     path, copied = log_file(folder, job.id), 0
 
     def copy_log() -> None:
@@ -60,7 +61,7 @@ def follow(folder: Path, job: Job) -> None:
     status = read_starts(folder, job.id).status
     if status == REFUSED:
         raise InputError(f"Job {job.id} refused its input. The reason is above, and in {path}.")
-    if status == 0 or finished_results(folder):
+    if status == 0 or (replaces != results_mark(folder) and finished_results(folder)):
         return
     if status == STOPPED:
         raise Interrupted(f"Job {job.id} is {state}, with a checkpoint saved. Submit it again to continue.")

@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import os
-import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
@@ -14,19 +13,12 @@ from harness.config import Config
 from harness.config.files import CONFIGS
 from harness.config.own_code import as_copied, code_of, read_again
 from harness.config.plugins import plugin_files
-from harness.experiment.opening import has_begun
-from harness.experiment.results import PACKAGES
 from harness.reuse.earlier import check_source
-from harness.storage.folder import (
-    check_may_overwrite,
-    check_same_experiment,
-    finished_results,
-    for_folder,
-    warn_of_edited_code,
-)
-from harness.storage.writer import claim, clear
+from harness.storage.folder import check_may_overwrite, finished_results, for_folder, has_begun
+from harness.storage.writer import claim
+from harness.version import PACKAGES
 from launchers.preflight import Preflight
-from launchers.slurm.batch import Batch
+from launchers.slurm.batch import Batch, results_mark
 from launchers.slurm.follow import follow
 from launchers.slurm.gpus import TOTAL
 from launchers.slurm.jobs import JOB, Job, Queue, log_file
@@ -34,7 +26,7 @@ from launchers.slurm.resources import Resources
 from launchers.slurm.submitit_adapter import Executor, require_slurm
 from launchers.summaries import print_results
 from sharding.errors import InputError
-from sharding.files.atomic import atomically, write_atomically, writing
+from sharding.files.atomic import atomically, remove, write_atomically, writing
 from sharding.files.lock import live_holder
 
 log = logging.getLogger(__name__)
@@ -108,7 +100,7 @@ class Submission:
         self.snapshot = take_snapshot(out, runs.values())
         self.executor = Executor(out, self.snapshot.folder, resources, len(runs), parallel)
 
-    def queue(self, source: Path | None = None) -> list[Job]:
+    def queue(self, source: Path | None = None, replaces: str | None = None) -> list[Job]:
         """Call it inside `submitting`. A run starts from `source`, and a sweep's trial from the sweep's other runs."""
         resources = self.resources
         own = [self.snapshot.folder, *(path for run in self.runs for path in (run, run / "slurm" / "config.yaml"))]
@@ -120,12 +112,11 @@ class Submission:
                     (folder / "slurm").mkdir(parents=True, exist_ok=True)
                 write_atomically(folder / "slurm" / "config.yaml", _placed(config, resources).as_yaml().encode())
             sweep = None if self.out in self.runs else self.out
-            batches = [Batch(run, Path.cwd(), resources, sweep, source or sweep) for run in self.runs]
+            batches = [Batch(run, Path.cwd(), resources, sweep, source or sweep, replaces) for run in self.runs]
             jobs = self.executor.queue(batches)
         except InputError:
             for path in new:
-                shutil.rmtree(path, ignore_errors=True)
-                path.unlink(missing_ok=True)
+                remove(path)
             raise
         for folder, job in zip(self.runs, jobs, strict=True):
             JOB.write(folder, asdict(job))
@@ -149,17 +140,15 @@ def submit_run(
     overwrite: bool = False,
 ) -> None:
     """Check one run and queue it. A dry run prints its script, and a finished run its results."""
+    overwrite = overwrite and check_may_overwrite(out)
     if overwrite:
-        check_may_overwrite(out)
         preflight.check(config, Path(os.devnull, "out"))
     else:
         config = for_folder(out, config)
-        check_same_experiment(out, config)
         if not preflight.dry_run and finished_results(out):
             print_results(config, harness.run(config, out), out)
             return
         preflight.check(config, out)
-        warn_of_edited_code(out)
     if source and (overwrite or not has_begun(out)):
         check_source(source, out)
     submission = Submission(out, {out: config}, resources)
@@ -169,10 +158,8 @@ def submit_run(
     with submitting(out):
         if holder := occupant(out, Queue()):
             raise InputError(f"{out} is in use by {holder}. Wait for it, stop it, or choose another --out.")
-        if overwrite:  # now, and not in the job, which must keep its work when it is requeued
-            with claim(out):
-                clear(out)
-        [job] = submission.queue(source)
+        replaces = results_mark(out) if overwrite else None
+        [job] = submission.queue(source, replaces)
     print(f"Submitted job {job}. Its log is {log_file(out, job.id)}", flush=True)
     if wait:
-        follow(out, job)
+        follow(out, job, replaces)

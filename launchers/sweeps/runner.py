@@ -20,7 +20,8 @@ import torch
 from harness import signals
 from harness.errors import Interrupted, RunError
 from harness.experiment.forecast import Forecast
-from harness.storage.folder import check_same_data, finished_results, read_results, warn_of_edited_code
+from harness.storage.folder import finished_results, read_results
+from harness.storage.identity import check_same_experiment
 from harness.storage.outputs import NotOurs
 from harness.studies.labels import record_labels
 from harness.terminal import command
@@ -122,9 +123,8 @@ def check_trials(trials: Sequence[Trial], preflight: Preflight) -> dict[Path, Fo
         try:
             if not finished_results(trial.folder) or preflight.dry_run:
                 forecasts[trial.folder] = preflight.check(trial.config, trial.folder)
-            elif fingerprint := preflight.fingerprint(trial.config, trial.folder):
-                check_same_data(trial.folder, fingerprint)
-            warn_of_edited_code(trial.folder)
+            else:
+                check_same_experiment(trial.folder, trial.config, preflight.data_at_hand(trial.config, trial.folder))
         except InputError as error:
             raise InputError(f"Trial {trial.label}: {error}") from None
     return forecasts

@@ -9,13 +9,13 @@ from statistics import fmean, stdev
 
 from harness.config import Config
 from harness.experiment.forecast import Forecast
-from harness.experiment.results import code_hash
 from harness.reuse.choice import furthest
 from harness.reuse.earlier import runs_under, sweep_settings
 from harness.reuse.prefix import START, Classes, Position, parting
 from harness.storage.entries import entries
 from harness.storage.folder import finished_results, read_results
 from harness.tracking.history import History
+from harness.version import code_hash
 from launchers.columns import print_table, printable
 from launchers.sweeps.sweep_file import Metric
 from launchers.sweeps.trials import Trial, unfinished

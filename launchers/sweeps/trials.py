@@ -12,8 +12,8 @@ from random import Random
 from typing import Any
 
 from harness.config import Config, experiment_settings, flatten, load_config, stored_config
-from harness.config.begun import as_started
 from harness.config.files import Settings, dotted, shipped_names
+from harness.config.stored import as_started
 from harness.storage.folder import finished_results, read_config
 from harness.studies.labels import RowLabel
 from harness.studies.study import REPEATS, load_study
@@ -73,7 +73,7 @@ class Folders:
         self.older: dict[str | None, Config] = {}  # runs stored before some default existed, by digest and by sweep
         for folder, stored in _stored_runs(out):
             digest = self.digest(stored)
-            if stored.is_from_first_release or stored.train.frozen_precision is None:
+            if stored.kept_rules:
                 self.older |= {digest: stored, stored.wandb.group: stored}
             if digest not in self.known or (finished_results(folder) and not finished_results(self.known[digest])):
                 self.known[digest] = folder
@@ -95,8 +95,8 @@ class Folders:
 
     def _as_begun(self, config: Config) -> Config:
         """A sweep that was begun without a default ends without it, so that its trials stay comparable."""
-        second = config.changed("train", frozen_precision=None, classifier_views=None)  # as the releases stored it
-        first = second.changed("train", min_steps=None)
+        second = config.changed("train", frozen_precision="same", classifier_views=0)  # as the releases stored it
+        first = second.changed("train", min_steps=0)
         places = config.wandb.group, self.digest(second), self.digest(first)
         begun = [self.older[place] for place in places if place and place in self.older]
         return as_started(config, begun[0]) if begun else config

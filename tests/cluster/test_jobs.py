@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from harness.config.files import CONFIGS
-from harness.experiment.results import PACKAGES, code_hash
 from harness.storage.folder import read_results
+from harness.version import PACKAGES, code_hash
 from launchers.processes.ranks import cil_command
 from launchers.slurm.jobs import log_file, read_job, read_starts
 from tests.cluster.pace import METHOD_FILE

@@ -9,8 +9,8 @@ import torch
 
 import harness
 from harness.config import differences, load_config
-from harness.config.begun import as_started
 from harness.config.own_code import snapshot_name
+from harness.config.stored import as_started
 from harness.methods.der import DER
 from harness.methods.replay import Replay
 from harness.storage.folder import read_config
@@ -163,7 +163,8 @@ def test_epochs_in_defaults_act_as_on_the_command_line_but_not_on_a_run_of_the_f
     assert (config.train.milestones, config.train.warmup, config.schedule("balance").epochs) == ([11, 13], 1, 3)
 
     usual = load_config("cifar100-b0-10", plain | {"stages.balance.warmup": 2})
-    stored = usual.changed("train", epochs=17, min_steps=None).changed("method", name=shorter["method"])
+    stored = usual.changed("train", epochs=17, min_steps=0).changed("method", name=shorter["method"])
+    stored = stored.model_copy(update={"kept_rules": ["first-release"]})
     assert differences(stored, as_started(config, stored)) == {}
     other = load_config("cifar100-b0-10", shorter | {"train.warmup": 3})
     assert differences(stored, as_started(other, stored)) == {"train.warmup": (10, 3)}

@@ -7,17 +7,17 @@ SMALL = TINY | {"data.train_per_class": 6, "data.test_per_class": 8, "protocol.m
 SMALL |= {"stages.balance.epochs": 2}
 
 
-def run(out, overrides=None, source=None, preset="demo", base=SMALL):
+def run(out, overrides=None, source=None, preset="demo", base=SMALL, overwrite=False):
     """`harness.run` without its page, which would take most of the time. Call it on a rank."""
     from harness.config import load_config
     from harness.experiment.runner import run_experiment
     from harness.process import borrowed_process
 
     with borrowed_process():
-        return run_experiment(load_config(preset, base | (overrides or {})), Path(out), source)
+        return run_experiment(load_config(preset, base | (overrides or {})), Path(out), source, overwrite)
 
 
-def run_until(out, task, stage, overrides=None, steps=1):
+def run_until(out, task, stage, overrides=None, steps=1, **options):
     """Stop with a real TERM, so many steps into a stage of a task (from 0). Call it on a rank."""
     import harness
     from harness.experiment.progress import Meter
@@ -31,7 +31,7 @@ def run_until(out, task, stage, overrides=None, steps=1):
 
     Meter.complete = signalling
     try:
-        run(out, overrides)
+        run(out, overrides, **options)
     except harness.Interrupted:
         return
     finally:

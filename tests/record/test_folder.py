@@ -114,11 +114,8 @@ def test_no_earlier_model_stands_in_for_a_missing_one(finished, tmp_path):
     assert (done.returncode, "the model cannot be loaded" in done.stderr) == (0, True)
 
 
-def test_a_finished_run_warns_of_a_mistyped_path(finished):
-    done = again(finished, "data.path=/no/such/place")
-    assert done.returncode == 0
-    assert "warning: These are the stored results" in done.stderr
-    assert "/no/such/place" in done.stderr
+def test_a_finished_run_is_no_answer_for_data_that_cannot_be_opened(finished):
+    assert_refused(again(finished, "data.path=/no/such/place"), "/no/such/place")
 
 
 def test_a_cut_line_costs_a_warning_and_a_blank_one_nothing(finished):
@@ -149,7 +146,7 @@ def test_a_class_name_that_is_not_utf8(tmp_path):
         for name in ("caf\udce9", "tea"):
             (folder := tmp_path / "data" / split / name).mkdir(parents=True)
             for number in range(4):
-                Image.new("RGB", (16, 16), (number, len(name) * 50, 0)).save(folder / f"{number}\udcff.png")
+                Image.new("RGB", (16, 16), (number, len(name) * 50, len(split))).save(folder / f"{number}\udcff.png")
     done = again(tmp_path / "run", f"data.path={tmp_path / 'data'}", "protocol.classes=2")
     assert (done.returncode, (tmp_path / "run" / "report.html").exists()) == (0, True), done.stderr
     for command in ("predict", tmp_path / "run", folder, "--top", 2), ("eval", tmp_path / "run"):

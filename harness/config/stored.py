@@ -1,0 +1,78 @@
+"""The settings that runs have stored: reading them as data, and migrating those of earlier releases.
+
+A default that is newer than a stored run does not apply to it, so that its first command still continues it. The run's
+`kept_rules` say which defaults those are:
+
+first-release   no floor under short stages, classes named by numbers in the order of text, and `_unscaled`
+float-frozen    no int8 for frozen extractors, and no fixed views for a classifier
+scored-copies   test images are scored even if they are copies of training images
+dropped-alpha   an image's transparency is ignored
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from harness.config.files import dotted, flatten, read_yaml, validated
+from harness.config.recipes import recipe
+from harness.config.resolve import load_config, resolved_config
+from harness.config.schema import Config, RecordedSettings
+from sharding.errors import InputError
+
+
+def stored_config(path: Path) -> Config:
+    """A run's `config.yaml` as it stands, whatever the presets say today. It imports none of the user's code."""
+    settings = read_yaml(path)
+    if "format" not in settings:
+        raise InputError(f"{path} was not written by cil. Choose another folder, or move that file away.")
+    if _has_own_method(settings):  # no class will give its keys their types
+        try:
+            settings["method"] = yaml.safe_load(path.read_bytes()).get("method")
+        except (yaml.YAMLError, ValueError) as error:
+            raise InputError(f"{path} is not valid YAML: {error}") from None
+    return recorded_config(settings)
+
+
+def recorded_config(settings: Mapping[str, Any]) -> Config:
+    """The inverse of `Config.as_dict`. It imports none of the user's code."""
+    method = validated(RecordedSettings, settings.get("method")) if _has_own_method(settings) else None
+    return resolved_config(settings, method)
+
+
+def _has_own_method(settings: Mapping[str, Any]) -> bool:
+    return ":" in str(dotted(settings).get("method.name"))
+
+
+def runnable(config: Config) -> Config:
+    """A stored config with its method's own settings class. This imports the method, which may be a user's code."""
+    return resolved_config(config.as_dict()) if isinstance(config.method, RecordedSettings) else config
+
+
+def as_started(config: Config, started: Config) -> Config:
+    """`config` for going on with what `started` began."""
+    if "min_steps" not in config.train.model_fields_set and started.is_from_first_release:
+        config = _unscaled(config).changed("train", min_steps=0)
+    return with_frozen_path_of(config, started).model_copy(update={"kept_rules": started.kept_rules})
+
+
+def with_frozen_path_of(config: Config, started: Config) -> Config:
+    """If `started` is older than int8 and fixed views, "auto" chooses neither."""
+    if "float-frozen" not in started.kept_rules:
+        return config
+    keys = [key for key in ("frozen_precision", "classifier_views") if getattr(config.train, key) == "auto"]
+    config = config.changed("train", **{key: getattr(started.train, key) for key in keys})
+    return config.model_copy(update={"kept_rules": list(dict.fromkeys([*config.kept_rules, "float-frozen"]))})
+
+
+def _unscaled(config: Config) -> Config:
+    """In the first release, `train.epochs` in a class's `defaults` moved no milestone and no other stage."""
+    if "train.epochs" not in recipe(config.preset, config.method.name).defaults:
+        return config
+    choice = {"method": config.method.name, "train.epochs": config.train.epochs}
+    now, then = (flatten(load_config(config.preset, choice, scale_defaults=flag).as_dict()) for flag in (True, False))
+    own = flatten(config.as_dict())
+    moved = [key for key in now | then if own.get(key) == now.get(key) != then.get(key)]
+    kept = {key: value for key, value in own.items() if key not in moved}
+    return resolved_config(kept | {key: then[key] for key in moved if key in then})
