@@ -205,6 +205,7 @@ def _make_way(start: Start, must_clear: bool, reuse: Choice | None) -> bool:
     with closing(RunWriter(out)) as writer:
         if must_clear and check_may_overwrite(out):
             clear(out, wandb_files(out))
+            writer.record_settings(config)
         check_same_experiment(out, config, start.benchmark.dataset)  # again, now that no other start can come between
         if reuse is None or has_begun(out):
             return False

@@ -30,14 +30,15 @@ def claim(folder: Path) -> FolderLock:
 def clear(folder: Path, tracked: list[Path]) -> None:
     """Delete the run in a folder that the caller has claimed, with all that cil derived from it, and nothing else.
 
-    `tracked` are its files under `wandb/`. The order leaves a sound run, or a refused one, if this is cut short.
+    `tracked` are its files under `wandb/`. `config.yaml` stays for the next run to replace, as it shows the folder to
+    be ours. The order leaves a sound run, or a refused one, if this is cut short.
     """
     checkpoints = folder / "checkpoints"
     files = derived_files(folder) + tracked
     files += [folder / name for name in ("analysis.json", "results.json", "backbone.json")]
     files += [entry.path for entry in entries(checkpoints)]
     files += [path for path in checkpoints.glob("*") if FROZEN_NAME.fullmatch(path.name) or path.suffix == PARTIAL]
-    files += [folder / name for name in ("metrics.jsonl", "images.safetensors", OWN_CODE, "config.yaml")]
+    files += [folder / name for name in ("metrics.jsonl", "images.safetensors", OWN_CODE)]
     with writing(folder):
         for path in files:
             remove(path)

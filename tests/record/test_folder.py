@@ -93,8 +93,8 @@ def test_a_free_key_may_be_edited(stopped, originals):
 def test_lost_results_are_rebuilt_from_the_same_data_only(finished, tmp_path):
     expected = read_results(finished)
     (finished / "results.json").unlink()
-    pixels, labels = np.zeros((160, 8, 8), np.uint8), np.arange(160) % 10
-    np.savez(tmp_path / "other.npz", x_train=pixels, y_train=labels, x_test=pixels, y_test=labels)
+    pixels, labels = np.random.RandomState(0).randint(0, 200, (160, 8, 8), np.uint8), np.arange(160) % 10
+    np.savez(tmp_path / "other.npz", x_train=pixels, y_train=labels, x_test=pixels + 1, y_test=labels)
     before = contents(finished)
     assert_refused(again(finished, f"data.path={tmp_path / 'other.npz'}"), "The data differs")
     assert contents(finished) == before
