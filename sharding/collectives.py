@@ -4,7 +4,9 @@ The differentiable ones follow data parallelism's convention: the objective is t
 calls `backward` on. So a loss built from them, equal on all ranks, gets exactly its single-process gradient.
 """
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -12,14 +14,29 @@ import torch.distributed as dist
 from torch import Tensor
 
 T = TypeVar("T")
+_thread = threading.local()
+
+
+@contextmanager
+def alone() -> Iterator[None]:
+    """Within it, this thread is rank 0 of 1, so it can call a loss without the other ranks."""
+    _thread.alone = True
+    try:
+        yield
+    finally:
+        del _thread.alone
+
+
+def _has_group() -> bool:
+    return dist.is_initialized() and (torch.compiler.is_compiling() or not hasattr(_thread, "alone"))
 
 
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else 1
+    return dist.get_world_size() if _has_group() else 1
 
 
 def rank() -> int:
-    return dist.get_rank() if dist.is_initialized() else 0
+    return dist.get_rank() if _has_group() else 0
 
 
 def all_sum(values: Tensor) -> Tensor:

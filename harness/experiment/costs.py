@@ -132,7 +132,7 @@ class Costs:
         image = 4 * 3 * self.config.data.image_size**2  # in float32
         fixed_bytes = _bytes(method) + fast_copies + weights + moments
         batch_size, image_bytes = min(plan.batch_size, len(plan.ids)), plan.views * (image + activations)
-        looks_ahead = self.config.engine.overlap and stage.frozen
+        looks_ahead = self.config.engine.overlap and stage.frozen and not stage.transform
         ahead = plan.views * (image + (0 if stage.view_bank else working)) if looks_ahead else 0
         self.stages.append(StageMemory(method.task.index, stage.name, batch_size, fixed_bytes, image_bytes, ahead))
 

@@ -10,6 +10,7 @@ from harness.benchmark.memory import first_of_each_class
 from harness.benchmark.protocol import Benchmark, exemplars_per_class
 from harness.benchmark.stored import Stored
 from harness.config import Config
+from harness.experiment.audit import LossProbe
 from harness.experiment.costs import Costs
 from harness.experiment.size import check_size
 from harness.methods import Chunk, Herd, Method, Stage, TaskData
@@ -22,7 +23,6 @@ from harness.training.bank import BYTES_PER_VALUE
 from harness.training.int8 import stage_takes_int8
 from harness.training.modes import to_optimise, trained_modules
 from harness.training.optimizers import check_optimizer
-from harness.training.trainer import stage_plan
 from sharding.errors import InputError
 
 MOST_PHASES = 256  # of a task. A loop that waits for a good score would never end here, where nothing is scored
@@ -87,7 +87,7 @@ def require_images(method: Method, phase: Phase) -> None:
 
 def _stage_forecast(method: Method, index: int, stage: Stage) -> StageForecast:
     check_optimizer(to_optimise(method, stage), stage.schedule, method.config.engine.zero_stage)
-    plan = stage_plan(stage, 0)
+    plan = stage.plan(0)
     teachers = 0 if stage.teacher is None else sum(isinstance(part, Extractor) for part in stage.teacher.modules())
     bank_views = stage.view_bank * len(stage.samples) if stage.frozen else 0
     return StageForecast(
@@ -102,7 +102,7 @@ def _stage_forecast(method: Method, index: int, stage: Stage) -> StageForecast:
         frozen=len(stage.frozen) + teachers,
         bank_views=bank_views,
         bank_bytes=bank_views * sum(getattr(part, "dim", 0) for part in stage.frozen) * BYTES_PER_VALUE,
-        takes_int8=stage_takes_int8(method.config, stage.frozen),
+        takes_int8=stage_takes_int8(method.config, stage),
         classifier_views=stage.view_bank if stage.classifier_only else 0,
     )
 
@@ -121,7 +121,7 @@ def forecast(config: Config, benchmark: Benchmark, costs: Costs | None = None) -
         raise InputError(
             f"{config.method.name} has no rule of its own for exemplars. Leave out protocol.exemplars=own."
         )
-    stages, parameters, measured = [], [], False
+    stages, parameters, measured, probe = [], [], False, LossProbe()
     outline: list[list[Step]] = [[] for _ in benchmark.tasks]
     memory, stored = np.empty(0, dtype=np.int64), Stored()
     for task in benchmark.tasks:
@@ -138,8 +138,9 @@ def forecast(config: Config, benchmark: Benchmark, costs: Costs | None = None) -
                 measured = True
             elif len(phase.samples):
                 stages.append(_stage_forecast(method, index, phase))
+                probe.try_stage(method, phase, data)
                 if costs:
-                    costs.add_stage(method, phase, stage_plan(phase, 0))
+                    costs.add_stage(method, phase, phase.plan(0))
         if method.uses_memory and data.next_memory is None:  # its phases went on for ever
             _pretend_to_herd(method, data)
         if data.next_memory is not None:
@@ -147,6 +148,7 @@ def forecast(config: Config, benchmark: Benchmark, costs: Costs | None = None) -
         parameters.append(parameters_in_use(method.model))
         if costs:
             costs.add_checkpoint(method)
+    probe.check_weights(len(benchmark.tasks))
     return Forecast(stages, parameters, outline, classes_of(benchmark))
 
 

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from sharding import collectives
 from sharding.device import to_device
+from sharding.errors import InputError
 from sharding.plan import Ids, rank_rows, row_counts
 from sharding.randomness import Keys, uniform
 
@@ -31,6 +32,19 @@ def _nothing_on_hand(ids: Ids) -> Tensor:
     raise RuntimeError("This stage has no images on hand. Name them, as in Stage(on_hand=data.memory).")
 
 
+class _FrozenFeatures:
+    """`Batch.frozen`. Reading it is refused once the batch's images are not those that it came from."""
+
+    def __get__(self, batch: "Batch | None", owner: type) -> Tensor | None:
+        if batch is None:
+            return None
+        batch.check_frozen()
+        return vars(batch)["frozen"]
+
+    def __set__(self, batch: "Batch", features: Tensor | None) -> None:
+        vars(batch)["frozen"] = features
+
+
 @dataclass
 class Batch:
     """Rows are this rank's images in their first view, then in their second. A rank may have no rows at all.
@@ -44,7 +58,7 @@ class Batch:
     rank_labels: list[NDArray[np.int64]]  # the labels of each rank's rows
     keys: Keys  # [rows]
     key: int  # of the step
-    frozen: Tensor | None = None  # [rows, k * d], the features of the stage's frozen extractors
+    frozen: _FrozenFeatures = _FrozenFeatures()  # [rows, k * d] from the stage's frozen extractors
     teacher: Callable[[Tensor], Tensor] = _no_teacher  # the stage's teacher, without gradients, on the fast path
     chance: dict[str, float | Tensor] = field(default_factory=dict)  # a named loss when nothing has been learned
     recording: bool = False  # a CUDA graph will repeat this step, so no shape or host value may depend on the rows
@@ -53,6 +67,18 @@ class Batch:
     images_on_hand: Callable[[Ids], Tensor] = _nothing_on_hand  # behind `embed`
     label_smoothing: float = 0  # the stage's
     has_smoothed: bool = False  # whether a loss has taken that into account
+    frozen_from: tuple[Tensor, Tensor, int] | None = None  # the trainer's `frozen`, its images, their count of edits
+
+    def check_frozen(self) -> None:
+        """Refuse images that were changed or replaced, unless `frozen` was replaced too."""
+        if self.frozen_from is None or vars(self)["frozen"] is not self.frozen_from[0]:
+            return
+        _, images, edits = self.frozen_from
+        if images._version != edits or not (self.images is images or torch.equal(self.images, images)):
+            raise InputError(
+                "The losses change batch.images, but batch.frozen has the features of the images as they were. Change "
+                "them in Stage(transform=...), which runs before the frozen extractors."
+            )
 
     @cached_property
     def counts(self) -> list[int]:
@@ -118,6 +144,14 @@ class Batch:
     def own(self, all_rows: Tensor) -> Tensor:
         """This rank's part of something gathered."""
         return all_rows.narrow(0, sum(self.counts[: collectives.rank()]), len(self.images))
+
+    def partners(self, rows: Tensor) -> Tensor:
+        """For mixing images: each row's partner, the same view of the image at the other end of the global batch."""
+        ranks = [
+            part.unflatten(0, (self.views, len(part) // self.views)) for part in self.gather(rows).split(self.counts)
+        ]
+        partners = torch.cat(ranks, dim=1).flip(1).split([count // self.views for count in self.counts], dim=1)
+        return partners[collectives.rank()].flatten(0, 1)
 
     def share(self, rows: Tensor) -> tuple[Tensor, list[int]]:
         """This rank's part of any rows that all ranks hold, and the size of each rank's part."""

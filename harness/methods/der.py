@@ -62,8 +62,7 @@ class DER(Expansion):
     def stages(self, task: Task, data: TaskData) -> Phases:
         model, settings, schedule = self.model, self.settings, self.schedule()
         classifiers = [model.classifier, *([self.heads["aux"]] if "aux" in self.heads else [])]
-        resets = schedule.warmup and settings.reset_after_warmup
-        yield Stage(
+        stage = Stage(
             "train",
             data.samples,
             [model.newest, model.classifier, self.heads],
@@ -71,10 +70,14 @@ class DER(Expansion):
             schedule,
             views=settings.views,
             frozen=model.frozen_extractors(),
-            events={schedule.warmup: lambda: reset_linear(classifiers)} if resets else {},
             view_bank=settings.view_bank or 0,
             capturable=self.capturable,
         )
+        plan = stage.plan(0)
+        trains_after_warmup = round(schedule.warmup * plan.steps_per_epoch) < plan.steps
+        if schedule.warmup and settings.reset_after_warmup and trains_after_warmup:
+            stage.events = {schedule.warmup: lambda: reset_linear(classifiers)}
+        yield stage
         freeze(model.newest)
         if task.index and settings.balance:
             reset_linear([model.classifier])

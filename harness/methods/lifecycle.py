@@ -3,9 +3,10 @@
 Each step seeds torch's generator, so that doing it again gives the same modules. Resuming and loading rely on that.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import count
+from typing import Any
 
 import torch
 from torch import nn
@@ -77,6 +78,13 @@ def _prepared(method: Method, data: TaskData, stage: Stage) -> Stage:
                 f"Stage {stage.name!r} trains a part of one of its `frozen` extractors, whose features would not "
                 "follow. Leave that one out of `frozen`, and call it in the losses."
             )
+    if stage.teacher is not None and trained & _contents(stage.teacher):
+        raise InputError(f"Stage {stage.name!r} trains a part of its own teacher. Give it a frozen_copy from `expand`.")
+    if stage.transform and stage.view_bank and stage.frozen:
+        raise InputError(
+            f"Stage {stage.name!r} transforms its images in each step, so a view bank cannot hold their features. "
+            "Set method.view_bank=0."
+        )
     if data.stored or data.next_stored:
         stage = supplied(stage, stored_with=data.values)
     return _with_fixed_views(method.config, _with_floor(method.config, stage))
@@ -85,11 +93,38 @@ def _prepared(method: Method, data: TaskData, stage: Stage) -> Stage:
 def supplied(stage: Stage, **fields: object) -> Stage:
     """The same stage, whose batches have these fields set."""
 
-    def losses(batch: Batch) -> Losses:
-        vars(batch).update(fields)
-        return stage.losses(batch)
+    def supplying(function: Callable[[Batch], Any]) -> Callable[[Batch], Any]:
+        def call(batch: Batch) -> Any:
+            vars(batch).update(fields)
+            return function(batch)
 
-    return replace(stage, losses=losses)
+        return call
+
+    return replace(stage, losses=supplying(stage.losses), transform=stage.transform and supplying(stage.transform))
+
+
+def apply_transform(stage: Stage, batch: Batch) -> None:
+    if stage.transform is None:
+        return
+    images = stage.transform(batch)
+    if not isinstance(images, torch.Tensor) or images.shape != batch.images.shape:
+        raise InputError(f"The transform of stage {stage.name!r} should return a tensor shaped like batch.images.")
+    batch.images = images
+
+
+def named_losses(method: Method, stage: Stage, batch: Batch) -> Losses:
+    """The stage's losses of a batch. It refuses those that would use stale features, or ignore a setting."""
+    batch.label_smoothing = stage.schedule.label_smoothing
+    if batch.frozen is not None:
+        batch.frozen_from = batch.frozen, batch.images, batch.images._version
+    losses = stage.losses(batch)
+    batch.check_frozen()
+    if batch.label_smoothing and not batch.has_smoothed and stage.name == "train":
+        raise InputError(
+            f"train.label_smoothing would change nothing: the losses of {type(method).__name__} call neither "
+            "batch.cross_entropy nor batch.smoothed. Set it to 0."
+        )
+    return losses
 
 
 def _with_floor(config: Config, stage: Stage) -> Stage:
@@ -105,6 +140,6 @@ def _with_fixed_views(config: Config, stage: Stage) -> Stage:
     asked = config.train.classifier_views
     views = CLASSIFIER_VIEWS if asked == "auto" else asked or 0
     saves_work = stage.views <= views < stage.views * stage.schedule.epochs
-    if stage.classifier_only and stage.frozen and not stage.view_bank and saves_work:
+    if stage.classifier_only and stage.frozen and not stage.view_bank and not stage.transform and saves_work:
         return replace(stage, view_bank=views)
     return stage

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from harness.config.schema import Schedule
 from harness.methods.batch import Batch, Chunk
-from sharding.plan import Ids
+from sharding.plan import Ids, Plan
 
 # A loss is one term per row, [rows], of which the global mean is taken; or a scalar whose mean over ranks is the loss,
 # such as `batch.mean(...)`, `batch.global_mean(...)`, or a penalty on parameters alone.
@@ -28,7 +28,8 @@ class Stage:
     frozen: Sequence[nn.Module] = ()  # frozen extractors, whose features arrive as `batch.frozen`
     teacher: nn.Module | None = None  # does not change during the stage; called as `batch.teacher`
     no_decay: Sequence[nn.Parameter] = ()
-    events: Mapping[float, Callable[[], None]] = field(default_factory=dict)  # epoch -> an edit of the weights
+    # epoch -> an edit of the weights, before the nearest step. From `schedule.epochs` on, it follows the last step.
+    events: Mapping[float, Callable[[], None]] = field(default_factory=dict)
     view_bank: int = 0  # fixed views per image, whose frozen features are computed once
     repeats: int = 1  # repeated augmentation
     randaugment: bool = False  # whatever `augment.randaugment` says
@@ -40,6 +41,22 @@ class Stage:
     on_hand: Ids | None = None  # images that `batch.embed` may ask for in any step; every rank holds their pixels
     classifier_only: bool = False  # it trains on `batch.frozen`, so `train.classifier_views` may give it a view bank
     needs_images: bool = True  # False if `losses` never reads `batch.images`. With a view bank, none is then loaded
+    # The batch -> the images that replace its own, as in CutMix, before the frozen extractors and the losses see them.
+    transform: Callable[[Batch], Tensor] | None = None
+
+    def plan(self, key: int) -> Plan:
+        """The stage's batches."""
+        schedule = self.schedule
+        return Plan(
+            self.samples,
+            key,
+            schedule.batch_size,
+            schedule.epochs,
+            self.views,
+            drop_last=schedule.drop_last,
+            repeats=self.repeats,
+            fixed_views=self.view_bank,
+        )
 
     @property
     def reads_images(self) -> bool:

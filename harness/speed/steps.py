@@ -210,7 +210,7 @@ class StepTimer:
                 turns[strategy] = functools.partial(timed, runtime, once, min(self.effort.steps, 3))
             except RuntimeError as error:  # it does not fit, or this cuDNN has no such kernel
                 left_out[strategy] = str(error).partition("\n")[0]
-        if stage_takes_int8(self.config, stage.frozen) and device_takes_int8(self.config, runtime.device):
+        if stage_takes_int8(self.config, stage) and device_takes_int8(self.config, runtime.device):
             once = functools.partial(FrozenPath(runtime).int8_features(stage.frozen, images), images)
             once()
             turns["loop in int8"] = functools.partial(timed, runtime, once)

@@ -30,6 +30,7 @@ def engine_can_capture(config: Config, runtime: Runtime) -> bool:
 def can_capture(stage: Stage, config: Config, runtime: Runtime) -> bool:
     return (
         stage.capturable
+        and not stage.transform
         and engine_can_capture(config, runtime)
         and ":" not in config.model.backbone  # a user's own may read values on the host
         and not stage.schedule.has_own_optimizer

@@ -1,7 +1,10 @@
 """Frozen extractors' features of images under the test transform, for all ranks, and from the cache if it has them."""
 
+import zlib
 from collections.abc import Sequence
 from contextlib import closing
+from importlib import metadata
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -12,22 +15,46 @@ from harness.benchmark.memory import by_class
 from harness.benchmark.protocol import Benchmark
 from harness.benchmark.stored import rows_of
 from harness.config.views import evaluation_crop
-from harness.models.network import is_frozen
+from harness.models.network import AS_PUBLISHED, is_frozen
 from harness.training.control import Control
 from harness.training.feature_cache import FeatureCache
 from harness.training.feed import Feed
 from harness.training.frozen import FrozenPath
+from harness.version import __version__
 from sharding.collectives import gather_objects
 from sharding.dataset import Split
 from sharding.files.notes import digest
 from sharding.plan import Draw, Ids
 
 CHUNK = 64  # images of one class. So an image meets the same batch under any class order, task size or seed
+LIBRARIES = ("torch", "timm", "harness")
 
 
-def shared_identity(extractor: nn.Module) -> str | None:
-    """Of an extractor that is the same in other runs: a pretrained backbone, frozen as it was published."""
-    return getattr(extractor, "identity", None) if is_frozen(extractor) else None
+def weights_checksum(module: nn.Module) -> int:
+    total = 0
+    for tensor in module.state_dict().values():
+        total = zlib.crc32(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data, total)
+    return total
+
+
+def is_shared(extractor: nn.Module) -> bool:
+    """Whether other runs may have the same extractor: a frozen pretrained backbone with none of a user's code in it."""
+    return (
+        is_frozen(extractor)
+        and getattr(extractor, AS_PUBLISHED, None) is not None
+        and all(type(part).__module__.partition(".")[0] in LIBRARIES for part in extractor.modules())
+        and not any(part._forward_hooks or part._forward_pre_hooks for part in extractor.modules())
+        and not any("forward" in vars(part) for part in extractor.modules())
+    )
+
+
+def _contents(extractor: nn.Module) -> str:
+    """A hash of its weights and its layers' settings as they are now, since a method may have edited them."""
+    settings = [
+        (type(part), sorted((key, value) for key, value in vars(part).items() if isinstance(value, str | int | float)))
+        for part in extractor.modules()
+    ]
+    return digest(getattr(extractor, AS_PUBLISHED), repr(extractor), settings, weights_checksum(extractor))
 
 
 class FixedFeatures:
@@ -38,7 +65,8 @@ class FixedFeatures:
         stored_as = [benchmark.dataset.details.get(key) for key in ("format", "max_side", "value_range")]
         transform = evaluation_crop(config), config.augment.mean, config.augment.std, config.data.jpeg
         arithmetic = runtime.device.type, runtime.dtype, runtime.tuned
-        self.circumstances = digest(stored_as, transform, arithmetic)
+        self.circumstances = digest(stored_as, transform, arithmetic, __version__, torch.__version__)
+        self.identities: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
 
     def of(self, extractors: Sequence[nn.Module], split: Split, ids: Ids) -> Tensor:
         """[len(ids), k * d], on the CPU. Every rank must call it, and does a share of the work."""
@@ -48,17 +76,20 @@ class FixedFeatures:
         return torch.cat([torch.from_numpy(self._all(part, split, chunks)[rows]) for part in extractors], dim=1)
 
     def _all(self, extractor: nn.Module, split: Split, chunks: list[Ids]) -> NDArray[np.floating]:
-        runtime, identity = self.control.runtime, shared_identity(extractor) if self.cache.most_bytes else None
+        if self.cache.most_bytes and is_shared(extractor) and extractor not in self.identities:
+            self.identities[extractor] = digest(_contents(extractor), metadata.version("timm"))
+        runtime, identity = self.control.runtime, self.identities.get(extractor) if is_frozen(extractor) else None
         own, keys, found = range(runtime.rank, len(chunks), runtime.world_size), {}, {}
         for index in self.control.each(own if identity else ()):
-            # By the images' own checksums, because a dataset's fingerprint can miss an edit.
             keys[index] = digest(identity, self.circumstances, self.benchmark.dataset.checksums(split, chunks[index]))
             if (cached := self.cache.read(keys[index], len(chunks[index]))) is not None:
                 found[index] = cached
         missing = [index for index in own if index not in found]
+        extract = self.frozen_path.features([extractor]) if missing else None
         with closing(self.feed.images(split, (Draw(chunks[index]) for index in missing), False)) as fetched:
             for index, (_, images) in self.control.each(zip(missing, fetched, strict=True)):
-                found[index] = self.frozen_path.features([extractor])(images).cpu().numpy()
+                assert extract is not None
+                found[index] = extract(images).cpu().numpy()
                 if identity:
                     self.cache.write(keys[index], found[index])
         everyone = {index: rows for share in gather_objects(found, runtime.host_group) for index, rows in share.items()}

@@ -10,6 +10,7 @@ from torch import Tensor, fx, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from harness.models.convnet import PooledConv
+from harness.models.network import is_frozen
 from harness.training.compilation import compile_extractors, kernels_of
 from harness.training.fast_paths import CUDA_GRAPHS, PLAIN, Paths
 from harness.training.fusion import fuse
@@ -137,10 +138,10 @@ class FrozenPath:
         if not self.runtime.tuned:
             return Extract(_loop(extractors), self.runtime)
         for extractor in extractors:
-            if extractor not in self.prepared:
+            if extractor not in self.prepared and is_frozen(extractor):  # any other may learn before the next call
                 self.prepared[extractor] = self._prepare(extractor)
         together = {"loop": _loop, "cudnn": _loop, "streams": _streams, "grouped": _grouped}[self.strategy]
-        forward = together([self.prepared[extractor] for extractor in extractors])
+        forward = together([self.prepared[part] if is_frozen(part) else self._prepare(part) for part in extractors])
         if not self.on_gpu and self.strategy == "loop":
             forward = _in_pieces(forward, extractors[0])
         return Extract(forward, self.runtime)

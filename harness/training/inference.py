@@ -21,7 +21,7 @@ from harness.errors import RunError
 from harness.methods import Chunk, Features, Herd, Method, Score, Statistics, Survey, Task
 from harness.training.control import Control
 from harness.training.feed import Feed
-from harness.training.fixed_features import FixedFeatures, shared_identity
+from harness.training.fixed_features import FixedFeatures, is_shared
 from harness.training.frozen import FrozenPath
 from harness.training.modes import differentiable
 from harness.training.step import seed_torch
@@ -75,7 +75,7 @@ class Inference:
         """
         seen, extractors = self.benchmark.held_out[: method.task.index + 1], method.model.frozen_extractors()
         chunks = [(task, ids) for task, images in enumerate(seen) for ids in self._chunks(images)]
-        whole = {part: self._whole(part, seen) for part in extractors if shared_identity(part) or not with_images}
+        whole = {part: self._whole(part, seen) for part in extractors if is_shared(part) or not with_images}
         own = range(self.runtime.rank, len(chunks), self.runtime.world_size)
         draws = (Draw(chunks[index][1] if with_images else chunks[index][1][:0]) for index in own)
         with closing(self.feed.images(self.benchmark.held_out_split, draws, False)) as fetched:

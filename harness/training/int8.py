@@ -5,13 +5,14 @@ its batch or on the number of threads.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from harness.config import Config
+from harness.methods import Stage
 from harness.models.convnet import ConvNet, MaxPool, PooledConv, Whitening, max_pool
 from harness.models.resnet import Block, ResNet
 from sharding.errors import InputError
@@ -46,15 +47,16 @@ def device_takes_int8(config: Config, device: torch.device) -> bool:
     return is_possible
 
 
-def stage_takes_int8(config: Config, frozen: Sequence[nn.Module]) -> bool:
-    """The same for a stage's `frozen` extractors, whatever the device."""
-    if config.train.frozen_precision not in ("auto", "int8") or not frozen:
+def stage_takes_int8(config: Config, stage: Stage) -> bool:
+    """The same for a stage's frozen extractors, on any device. Transformed images could leave their 8-bit ranges."""
+    if config.train.frozen_precision not in ("auto", "int8") or not stage.frozen:
         return False
-    is_possible = all(map(can_quantise, frozen))
+    is_possible = all(map(can_quantise, stage.frozen)) and not stage.transform
     if config.train.frozen_precision == "int8" and not is_possible:
+        other = f"frozen extractors of another kind on model.backbone={config.model.backbone}"
         raise InputError(
-            f"train.frozen_precision=int8 is for the harness's own networks, and {config.method.name} has frozen "
-            f"extractors of another kind on model.backbone={config.model.backbone}. Use auto or same."
+            f"train.frozen_precision=int8 is for the harness's own networks and views, and {config.method.name} has "
+            f"{'a transform' if stage.transform else other}. Use auto or same."
         )
     return is_possible
 

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from harness.methods import Batch, Losses, Method, Stage
+from harness.methods.lifecycle import apply_transform, named_losses
 from harness.training.compilation import kernels_of
 from harness.training.engine import Engine
 from harness.training.fast_paths import COMPILE, CUDA_GRAPHS, Paths
 from harness.training.feed import Feed, Inputs
 from harness.training.frozen import Extract
-from sharding.errors import InputError
 from sharding.randomness import make_key
 
 # A loss that has one of these names is logged as <name>_term.
@@ -80,7 +80,6 @@ class Step:
         if tensors is None:
             tensors = {name: t.to(self.runtime.device, non_blocking=True) for name, t in inputs.tensors.items()}
         batch = self.feed.batch(inputs, tensors, self.method.task.old_classes)
-        batch.label_smoothing = self.stage.schedule.label_smoothing
         if "frozen" in tensors:
             batch.frozen = tensors["frozen"].float()
         return batch
@@ -100,17 +99,16 @@ class Step:
         """The named losses as scalars, and their weighted sum as "loss"."""
         if paths == {COMPILE, CUDA_GRAPHS}:  # the compiler's own graphs may now reuse the last step's memory
             torch.compiler.cudagraph_mark_step_begin()
-        self.add_frozen_features(batch, paths)
         if self.teacher:
             batch.teacher = functools.partial(self.teacher, paths=paths)
+        apply_transform(self.stage, batch)
+        self.add_frozen_features(batch, paths)
         with kernels_of(paths), self.runtime.autocast():
-            named = {name: _scalar(name, value, batch) for name, value in self.stage.losses(batch).items()}
+            named = {
+                name: _scalar(name, value, batch)
+                for name, value in named_losses(self.method, self.stage, batch).items()
+            }
             total = torch.stack([self.weight(name) * value for name, value in named.items()]).sum()
-        if batch.label_smoothing and not batch.has_smoothed and self.stage.name == "train":
-            raise InputError(
-                f"train.label_smoothing would change nothing: the losses of {type(self.method).__name__} call neither "
-                "batch.cross_entropy nor batch.smoothed. Set it to 0."
-            )
         if named.keys() == {"loss"}:
             return {"loss": total}
         return {"loss": total} | {f"{name}_term" if name in LOG_FIELDS else name: term for name, term in named.items()}

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
@@ -19,6 +20,7 @@ from harness.training.control import Control
 from harness.training.engine import Engine
 from harness.training.fast_paths import CUDA_GRAPHS, PLAIN, Paths
 from harness.training.feed import Feed, Inputs
+from harness.training.fixed_features import weights_checksum
 from harness.training.frozen import Extract, FrozenPath
 from harness.training.int8 import device_takes_int8, stage_takes_int8
 from harness.training.modes import to_optimise, training_mode
@@ -33,18 +35,13 @@ from sharding.randomness import derive, make_key, shuffled
 CALIBRATION_VIEWS, CALIBRATION_PIXELS = 128, 1 << 21  # at most, so larger images get fewer views
 
 
-def stage_plan(stage: Stage, key: int) -> Plan:
-    schedule = stage.schedule
-    return Plan(
-        stage.samples,
-        key,
-        schedule.batch_size,
-        schedule.epochs,
-        stage.views,
-        drop_last=schedule.drop_last,
-        repeats=stage.repeats,
-        fixed_views=stage.view_bank,
-    )
+def _events_by_step(stage: Stage, plan: Plan) -> dict[int, list[Callable[[], None]]]:
+    """The events that come before each step, in the order of their epochs. Those of `plan.steps` follow the stage."""
+    events = defaultdict(list)
+    for epoch in sorted(stage.events):
+        nearest = min(max(0, round(epoch * plan.steps_per_epoch)), plan.steps - 1)
+        events[nearest if epoch < plan.epochs else plan.steps].append(stage.events[epoch])
+    return events
 
 
 def _linked(steps: Iterator[Inputs]) -> Iterator[Inputs]:
@@ -70,7 +67,7 @@ class StageTrainer:
     ) -> None:
         self.method, self.stage, self.feed, self.control = method, stage, feed, control
         self.config, self.runtime = method.config, control.runtime
-        self.plan, self.done = stage_plan(stage, key), done
+        self.plan, self.done = stage.plan(key), done
         self.trained = to_optimise(method, stage)
         self.parameters = self.trained.parameters
         teacher = None if stage.teacher is None else frozen_path.teacher(stage.teacher)
@@ -78,7 +75,7 @@ class StageTrainer:
         self.watch = LossWatch(f"task {method.task.index + 1}, stage {stage.name}", self.runtime.device)
         self.data_wait = DataWait(self.runtime)
         self.overlaps = self.config.engine.overlap and self.runtime.tuned and self.runtime.world_size > 1
-        self.looks_ahead = self.overlaps and bool(stage.frozen)
+        self.looks_ahead = self.overlaps and bool(stage.frozen) and not stage.transform
         self.warnings: list[str] = []  # known by the time the last step is reported
         self.bank: ViewBank | None = None
         self.engine: Engine | None = None
@@ -88,7 +85,7 @@ class StageTrainer:
 
     def _frozen_features(self, frozen_path: FrozenPath) -> Extract | None:
         extractors = self.stage.frozen
-        if not (stage_takes_int8(self.config, extractors) and device_takes_int8(self.config, self.runtime.device)):
+        if not (stage_takes_int8(self.config, self.stage) and device_takes_int8(self.config, self.runtime.device)):
             return frozen_path.features(extractors) if extractors else None
         # These views depend only on the plan, so every rank and every start finds the same scales.
         key, count = make_key(self.plan.key, "calibration"), CALIBRATION_PIXELS // self.config.data.image_size**2
@@ -111,7 +108,8 @@ class StageTrainer:
         """`report` hears of every step, with a line for the log on some. `steps_before` counts earlier stages'."""
         plan, watch = self.plan, self.watch
         chance = ChanceCheck(self.feed.labels[plan.ids], plan.steps)
-        events = {round(epoch * plan.steps_per_epoch): event for epoch, event in self.stage.events.items()}
+        events = _events_by_step(self.stage, plan)
+        teacher = None if self.stage.teacher is None else weights_checksum(self.stage.teacher)
         with self.session() as remaining:
             for inputs in remaining:
                 if self.done in events:
@@ -131,6 +129,13 @@ class StageTrainer:
                     self.warnings = [self._advised(finding) for finding in chance.findings()]
                 report(outcome.batch, line)
                 self.control.after_step()
+            if self.done in events:
+                self._apply(events[self.done])
+        if self.stage.teacher is not None and weights_checksum(self.stage.teacher) != teacher:
+            raise RunError(
+                f"The teacher of stage {self.stage.name!r} has changed during the stage, and batch.teacher runs a copy "
+                "from its start. Call a module that changes, such as a moving average, in the losses."
+            )
         watch.check(steps_before + self.done, self.parameters.values())
         if self.config.model.batch_norm == "per-rank":  # from here on there is one model: rank 0's
             for buffer in self.method.buffers():
@@ -235,13 +240,14 @@ class StageTrainer:
 
         return list({example(place).shapes: (example(place), example(epoch + place)) for place in places}.values())
 
-    def _apply(self, event: Callable[[], None]) -> None:
+    def _apply(self, events: list[Callable[[], None]]) -> None:
         """ZeRO would overwrite an edit of the weights, so it is made between two engines. Momentum carries over."""
         self.carried = self.optimizer_state()
         self._close_engine()
         seed_torch(make_key(self.plan.key, "event", self.done), self.runtime.device)
         with torch.no_grad():
-            event()
+            for event in events:
+                event()
 
     def _advised(self, finding: str) -> str:
         name = self.stage.name

@@ -25,7 +25,7 @@ class Paced(DER):
         return super().balance_losses(batch)
 
     def _pace(self, batch):
-        if "PACE" not in os.environ:
+        if "PACE" not in os.environ or not self.model.classifier.training:  # as in the check before training
             return
         pace = Path(os.environ["PACE"])
         if os.environ.get("RANK", "0") == "0":

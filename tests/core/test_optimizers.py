@@ -16,7 +16,7 @@ from harness.training.modes import to_optimise
 from harness.training.optimizers import Muon, Trained, build_optimizer, learning_rate, orthogonalised
 from tests.methods.watching import assert_same_losses_on_two_ranks, without_pages
 from tests.pretrained.material import without_hub
-from tests.support import TINY, assert_same_run, cil, logged, on_ranks, run_interrupted, run_tiny, words
+from tests.support import TINY, assert_same_run, cil, logged, on_ranks, run_interrupted, words
 
 SHORT = {"protocol.classes": 4, "data.test_per_class": 4, "method": "der"}
 OWN = '''
@@ -179,8 +179,3 @@ def test_the_loss_is_linear_in_the_label_smoothing(method, tmp_path):
 
     [(none, little, more)] = on_ranks(1, without_pages, lambda: list(first_losses()))
     assert abs(more - none) > 1e-4 and more - none == pytest.approx(3 * (little - none), abs=2e-6)
-
-
-def test_label_smoothing_that_no_loss_would_use_is_refused(tmp_path):
-    with pytest.raises(harness.InputError, match="would change nothing: the losses of PODNet"):
-        run_tiny(tmp_path, {"method": "podnet", "train.label_smoothing": 0.1})

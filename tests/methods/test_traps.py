@@ -10,11 +10,13 @@ import harness
 from harness.benchmark.data import checked_benchmark
 from harness.config import load_config
 from harness.config.views import augmentation, evaluation_crop
+from harness.methods.simplecil import SimpleCIL
 from harness.storage.folder import read_results
 from harness.trained.loading import load_method
 from sharding.dataset import LoaderOptions
 from sharding.plan import Draw
 from tests.methods.watching import assert_same_losses_on_two_ranks, run_checking_frozen_parts, without_pages
+from tests.pretrained.material import tiny_vit
 from tests.support import TINY, assert_same_run, cil, logged, on_ranks, run_interrupted, words
 
 USERS = Path(__file__).with_name("users.py")
@@ -165,3 +167,105 @@ def test_stored_values_and_scores_carry_into_a_run_that_starts_from_another(over
     results = quickly(three_runs)
     assert results["reused_steps"] == sum(line["task"] < tasks for line in logged(tmp_path / "old"))
     assert_same_run(tmp_path / "new", tmp_path / "fresh")
+
+
+def refused_before_the_run(folder, settings, message, ranks=1):
+    with pytest.raises(harness.InputError, match=message):
+        run_tiny(folder / "run", settings, ranks)
+    assert not (folder / "run").exists()
+
+
+@pytest.mark.parametrize("how", ["in place", "assign", "replace", "and put back"])
+def test_changing_the_images_beside_their_frozen_features_is_refused(how, tmp_path):
+    refused_before_the_run(tmp_path, own("EditsItsImages") | {"method.how": how}, r"Stage\(transform=")
+
+
+def test_a_transform_comes_before_the_frozen_extractors_and_equals_replacing_both(tmp_path):
+    keys = {
+        "protocol.classes": 4,
+        "stages.balance.epochs": 5,
+        "augment.brightness": 0,
+        "train.frozen_precision": "auto",
+    }
+    run_tiny(tmp_path / "transform", own("Negates") | keys, ranks=2)
+    lines = logged(tmp_path / "transform")
+    assert {line["stage"] for line in lines} == {"train", "balance"}
+    assert max(line["error"] for line in lines) < 1e-4
+    assert max(line["darkest"] for line in lines) < -1  # black is above that, and white far above 1
+
+    run_tiny(tmp_path / "both", own("EditsItsImages") | keys | {"method.how": "with its features"}, ranks=2)
+    main = [[line["ce"] for line in run if line["stage"] == "train"] for run in (lines, logged(tmp_path / "both"))]
+    assert main[0] == pytest.approx(main[1], abs=1e-3)
+    refused_before_the_run(tmp_path, own("Negates") | {"method.view_bank": 2}, "method.view_bank=0")
+
+
+def test_cutmix_is_the_same_on_two_ranks_and_after_a_stop(tmp_path):
+    settings = SHORT | {"method": f"{USERS.parents[2]}/examples/cutmix.py:CutMix", "protocol.classes": 4}
+    settings |= {"method.ce_views": 2, "train.batch_size": 7, "stages.balance.epochs": 1}
+    assert_same_losses_on_two_ranks(tmp_path, settings)
+    run_tiny(tmp_path / "whole", settings)
+    config = load_config("demo", TINY | settings)
+    assert quickly(run_interrupted, config, tmp_path / "stopped", lambda place: place.stage_steps == 2)
+    assert_same_run(tmp_path / "stopped", tmp_path / "whole")
+
+
+def test_a_weight_must_be_that_of_a_loss_in_some_task(tmp_path):
+    refused_before_the_run(
+        tmp_path, own("Weighs") | {"method.weighed": "drfit"}, "'drfit'.*Did you mean drift", ranks=2
+    )
+    refused_before_the_run(tmp_path, own("Weighs") | {"method.weighed": "kd"}, "no task's losses have that name")
+    run_tiny(tmp_path, own("Weighs"))
+    last = logged(tmp_path)[-1]
+    assert last["loss"] - last["ce"] == pytest.approx(3)
+
+
+def test_label_smoothing_that_no_loss_would_use_is_refused_before_the_run(tmp_path):
+    refused_before_the_run(tmp_path, {"method": "podnet", "train.label_smoothing": 0.1}, "would change nothing")
+
+
+def test_every_event_runs_once_in_order_also_after_a_stop(tmp_path):
+    results = whole_and_stopped("CountsEvents", tmp_path, lambda place: place.task == 1)
+    assert [line["digits"] for line in logged(tmp_path / "whole")] == [0, 123] * 3
+    assert results["measurements"] == [{"digits": 1234}] * 3
+
+
+def test_a_teacher_that_changes_during_its_stage_is_an_error(tmp_path):
+    with pytest.raises(harness.RunError, match="teacher of stage 'train' has changed"):
+        run_tiny(tmp_path, own("AveragesItsTeacher"))
+
+
+def test_features_follow_an_extractor_that_has_trained_since(tmp_path):
+    results = run_tiny(tmp_path, own("MeasuresWhatItTrains"))
+    assert max(found["gap"] for found in results["measurements"]) < 1e-5
+
+
+class EditsItsBackbone(SimpleCIL):
+    class Settings(SimpleCIL.Settings):
+        edit: str = "nothing"
+
+    def __init__(self, config):
+        super().__init__(config)
+        vit, edit = self.model.backbone.module, self.settings.edit
+        if edit == "weights":
+            vit.norm.bias.data += 1
+        elif edit == "pooling":
+            vit.global_pool = "avg"
+        elif edit == "hook":
+            vit.register_forward_hook(lambda *call: call[2].relu())
+
+
+def test_an_edited_backbone_does_not_get_the_cached_features_of_the_published_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    settings = TINY | {"method": f"{__file__}:EditsItsBackbone", "model.backbone": tiny_vit(), "protocol.classes": 2}
+
+    def prototypes(edit, gigabytes):
+        out = tmp_path / f"{edit}-{gigabytes}"
+        harness.run("demo", out, settings | {"method.edit": edit, "data.feature_cache_gb": gigabytes})
+        return harness.load_model(out).classifier.state_dict()
+
+    def compare():
+        prototypes("nothing", 1)
+        for edit in ("weights", "pooling", "hook"):
+            torch.testing.assert_close(prototypes(edit, 1), prototypes(edit, 0), msg=edit)
+
+    quickly(compare)

@@ -1,14 +1,16 @@
 """Methods as researchers write them: some use the far ends of the interface, and some break its rules."""
 
+from dataclasses import replace
+
 import torch
 from torch import nn
 from torch.nn import functional as F
 
-from harness.methods import Method, Score, Stage, Statistics
+from harness.methods import Features, Method, Score, Stage, Statistics, Survey
 from harness.methods.der import DER
 from harness.methods.replay import Replay
 from harness.models.backbones import build_extractor
-from harness.models.network import Network, freeze
+from harness.models.network import Network, freeze, trainable_copy
 
 
 class Prototypes(Network):
@@ -182,3 +184,102 @@ class FailsLate(Replay):
 
     def misspelt(self):
         self.model.clasifier.reset_parameters()
+
+
+class EditsItsImages(DER):
+    """`method.how` changes the images, so that the frozen features no longer match."""
+
+    class Settings(DER.Settings):
+        how: str = "in place"
+
+    def train_losses(self, batch):
+        images, how = batch.images, self.settings.how
+        if how == "in place":
+            images.neg_()
+        elif how == "replace":
+            batch = replace(batch, images=-images)
+        else:
+            batch.images = -images
+        if how == "with its features" and self.task.index:
+            batch.frozen = torch.cat([part(batch.images) for part in self.model.frozen_extractors()], dim=1)
+        losses = super().train_losses(batch)
+        batch.images = images if how == "and put back" else batch.images
+        return losses
+
+
+class Negates(DER):
+    """Its extra loss is the error of the frozen features."""
+
+    def stages(self, task, data):
+        for stage in super().stages(task, data):
+            yield replace(stage, transform=lambda batch: -batch.images, losses=self.with_error(stage))
+
+    def with_error(self, stage):
+        def losses(batch):
+            error = batch.images[:, 0, 0, 0] * 0
+            if stage.frozen:
+                error = (batch.frozen - torch.cat([part(batch.images) for part in stage.frozen], dim=1)).abs().amax(1)
+            return stage.losses(batch) | {"error": error, "darkest": batch.images.amin((1, 2, 3))}
+
+        return losses
+
+
+class Weighs(Replay):
+    """It has the loss "drift" in the last task alone."""
+
+    class Settings(Replay.Settings):
+        weighed: str = "drift"
+
+    def stages(self, task, data):
+        weights = {self.settings.weighed: 3}
+        yield Stage("train", data.samples, [self.model], self.losses, self.schedule(), weights=weights)
+
+    def losses(self, batch):
+        drift = batch.global_mean(torch.ones(len(batch.images)))
+        return super().losses(batch) | ({"drift": drift} if self.task.index == 2 else {})
+
+
+class CountsEvents(Replay):
+    """Each event appends its digit to a number, which every step logs."""
+
+    def expand(self, task):
+        super().expand(task)
+        self.register_buffer("digits", torch.zeros(()))
+
+    def stages(self, task, data):
+        epochs = {0.6: 2, 0.5: 1, 0.99: 3, 1: 4}
+        events = {epoch: lambda digit=digit: self.digits.mul_(10).add_(digit) for epoch, digit in epochs.items()}
+        yield Stage("train", data.new, [self.model], self.losses, self.schedule(), events=events)
+
+    def losses(self, batch):
+        return super().losses(batch) | {"digits": self.digits.clone()}
+
+    def measurements(self):
+        return {"digits": int(self.digits)}
+
+
+class AveragesItsTeacher(Replay):
+    def expand(self, task):
+        super().expand(task)
+        self.average = trainable_copy(self.model.newest)
+
+    def stages(self, task, data):
+        events = {0.5: lambda: self.average.load_state_dict(self.model.newest.state_dict())}
+        yield Stage("train", data.new, [self.model], self.losses, self.schedule(), teacher=self.average, events=events)
+
+
+class MeasuresWhatItTrains(Replay):
+    def expand(self, task):
+        super().expand(task)
+        self.register_buffer("means", torch.zeros(2, self.model.dim))
+
+    def stages(self, task, data):
+        yield from super().stages(task, data)
+        yield Features("cached", data.new, [self.model.newest], lambda rows, _: self.means[0].copy_(rows.mean(0)))
+        yield Survey("live", data.new, self.model.newest, lambda rows: rows.mean(0), self.keep)
+
+    def keep(self, by_class):
+        self.means[1] = by_class.mean(0)
+
+    def measurements(self):
+        return {"gap": float((self.means[0] - self.means[1]).abs().max())}
