@@ -1,21 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
+TEST := $(BIN)/pytest -n 2 --dist worksteal
 
-.PHONY: demo test test-ci test-all lint gpu
+# With this set, each process that a test starts would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-system test-all lint gpu
 
 demo: .venv/installed
 	$(BIN)/cil demo
 
 test: .venv/installed
-	$(BIN)/pytest -n 2 --dist loadfile -m "not system and not exhaustive"
+	$(TEST) -m "not system"
 
-# Also slower tests, and those that need the Hub, SLURM, network namespaces or Chromium. `.ci/run` sets those up.
-test-ci: .venv/installed
-	$(BIN)/pytest -n 2 --dist loadfile -m "not exhaustive"
+# The other tests: slower ones, and those that need the Hub, SLURM, network namespaces or Chromium. `.ci/run` sets those up.
+test-system: .venv/installed
+	$(TEST) -m system
 
-# Also the longest ones, such as the contract of every method. Run it before a release.
-test-all: .venv/installed
-	$(BIN)/pytest -n 2 --dist loadfile
+test-all: test test-system
 
 lint: .venv/installed
 	$(BIN)/ruff check .

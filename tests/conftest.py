@@ -18,13 +18,23 @@ def pytest_runtest_setup(item):
         pytest.skip(f"needs a real GPU, for {marker.args[0]}")
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item, call):
-    """In CI everything is installed, so a skip is a failure, unless it is for lack of a real GPU."""
-    report = yield
-    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("real_gpu"):
+def _fail_a_skip_in_ci(report):
+    """In CI everything is installed."""
+    if report.skipped and os.environ.get("CI"):
         report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr}"
     return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    return report if item.get_closest_marker("real_gpu") and not real_gpus() else _fail_a_skip_in_ci(report)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    """A whole file can be skipped while it is imported."""
+    return _fail_a_skip_in_ci((yield))
 
 
 @pytest.fixture(scope="session")

@@ -12,13 +12,16 @@ import torch
 
 import harness
 from harness.training import int8, runtime
-from tests.support import TINY, logged, on_ranks
+from tests.support import TINY, SharedRanks, logged, unobserved
 
 OWN_RATE = {key: value for key, value in TINY.items() if key != "train.lr"}
+_on_float64_ranks = SharedRanks()
 
 
 def in_float64(function, *args):
     """It changes PyTorch for the rest of the process, so call it on a rank."""
+    if torch.get_default_dtype() == torch.float64:
+        return function(*args)
     from_numpy = torch.from_numpy
     torch.set_default_dtype(torch.float64)
     torch.Tensor.float = torch.Tensor.double
@@ -32,7 +35,7 @@ def in_float64(function, *args):
 
 def run_in_float64(out, overrides=None, ranks=1):
     """A tiny run at its recipe's own learning rate."""
-    return on_ranks(ranks, in_float64, harness.run, "demo", out, OWN_RATE | (overrides or {}))[0]
+    return _on_float64_ranks(ranks, in_float64, unobserved, harness.run, "demo", out, OWN_RATE | (overrides or {}))[0]
 
 
 def assert_same_losses(folder, reference):

@@ -1,5 +1,6 @@
 """Real processes at little cost: each is forked from a server that has already imported torch and DeepSpeed."""
 
+import atexit
 import contextlib
 import multiprocessing
 import os
@@ -50,54 +51,65 @@ def _enter(environment, directory):
     os.chdir(directory)
 
 
-def _serve(call, environment, directory, pipe):
-    _enter(environment, directory)
-    try:
-        outcome = True, cloudpickle.loads(call)()
-    except Exception as error:
-        error.add_note(traceback.format_exc())
-        outcome = False, error
-    pipe.send_bytes(cloudpickle.dumps(outcome))
+def _serve(pipe, stays):
+    with contextlib.suppress(EOFError):
+        while True:
+            call, environment, directory = pipe.recv()
+            _enter(environment, directory)
+            try:
+                outcome = True, cloudpickle.loads(call)()
+            except Exception as error:
+                error.add_note(traceback.format_exc())
+                outcome = False, error
+            pipe.send_bytes(cloudpickle.dumps(outcome))
+            if not stays:
+                return
 
 
 class Ranks:
     """`function(*args)` running as `count` ranks, with the variables that torchrun would set."""
 
+    stays = False  # for another function, which `send` brings
+
     def __init__(self, count, function, *args, **kwargs):
-        call = cloudpickle.dumps(lambda: function(*args, **kwargs))
-        shared = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
-        shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
+        self.variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
+        self.variables |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
         self.pipes, self.processes = [], []
-        for rank in range(count):
-            ours, theirs = FORKS.Pipe(duplex=False)
-            environment = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-            self.processes.append(FORKS.Process(target=_serve, args=(call, environment, Path.cwd(), theirs)))
+        for _ in range(count):
+            ours, theirs = FORKS.Pipe()
+            self.processes.append(FORKS.Process(target=_serve, args=(theirs, self.stays)))
             self.processes[-1].start()
             self.pipes.append(ours)
             theirs.close()
+        self.send(function, *args, **kwargs)
 
-    def outcomes(self, timeout=300):
+    def send(self, function, *args, **kwargs):
+        call = cloudpickle.dumps(lambda: function(*args, **kwargs))
+        for rank, pipe in enumerate(self.pipes):
+            pipe.send((call, os.environ | self.variables | {"RANK": str(rank), "LOCAL_RANK": str(rank)}, Path.cwd()))
+
+    def receive(self, timeout=300):
         """Each rank's (True, result) or (False, exception). A killed rank's exception is EOFError."""
         found, deadline = {}, time.monotonic() + timeout
-        try:
-            while waiting := [pipe for pipe in self.pipes if pipe not in found]:
-                ready = wait(waiting, deadline - time.monotonic())
-                assert ready, f"the ranks did not end within {timeout} s"
-                for pipe in ready:
-                    try:
-                        found[pipe] = cloudpickle.loads(pipe.recv_bytes())
-                    except EOFError as error:
-                        found[pipe] = False, error
-        finally:
-            self.kill()
+        while waiting := [pipe for pipe in self.pipes if pipe not in found]:
+            ready = wait(waiting, deadline - time.monotonic())
+            assert ready, f"the ranks did not end within {timeout} s"
+            for pipe in ready:
+                try:
+                    found[pipe] = cloudpickle.loads(pipe.recv_bytes())
+                except (EOFError, ConnectionResetError):
+                    found[pipe] = False, EOFError()
         return [found[pipe] for pipe in self.pipes]
 
+    def outcomes(self, timeout=300):
+        """What `receive` gives. The ranks then end."""
+        try:
+            return self.receive(timeout)
+        finally:
+            self.kill()
+
     def results(self, timeout=300):
-        outcomes = self.outcomes(timeout)
-        for succeeded, value in outcomes:
-            if not succeeded:
-                raise value
-        return [value for _, value in outcomes]
+        return _results(self.outcomes(timeout))
 
     def kill(self):
         for process in self.processes:
@@ -106,16 +118,67 @@ class Ranks:
             process.join()
 
 
+def _results(outcomes):
+    for succeeded, value in outcomes:
+        if not succeeded:
+            raise value
+    return [value for _, value in outcomes]
+
+
+class _StayingRanks(Ranks):
+    stays = True
+
+
+class SharedRanks:
+    """Ranks that stay for later tests, which saves each rank a third of a second of first uses, or more.
+
+    Only for functions that leave their process as they found it. After a failure, the next call gets new ranks.
+    """
+
+    def __init__(self):
+        self.idle = {}
+
+    def __call__(self, count, function, *args, **kwargs):
+        if ranks := self.idle.pop(count, None):
+            ranks.send(function, *args, **kwargs)
+        else:
+            ranks = _StayingRanks(count, function, *args, **kwargs)
+            atexit.register(ranks.kill)
+        try:
+            results = _results(ranks.receive())
+        except BaseException:
+            ranks.kill()
+            raise
+        self.idle[count] = ranks
+        return results
+
+
+on_shared_ranks = SharedRanks()
+
+
 def on_ranks(count, function, *args, **kwargs):
     """Each rank's result. Lambdas and local functions are fine."""
     return Ranks(count, function, *args, **kwargs).results()
 
 
+def without_pages(function, *args):
+    """Call it on a rank. A tiny run spends a fifth of its time on its report."""
+    with patch("harness.api._refresh_page"):
+        return function(*args)
+
+
+def unobserved(function, *args):
+    """The same without the audit too, for a method that another run audits."""
+    from harness.experiment.audit import Audit
+
+    with patch.object(Audit, "check_frozen"), patch.object(Audit, "check_saved", return_value=[]):
+        return without_pages(function, *args)
+
+
 def _run(preset, out, overrides, page):
     import harness
 
-    with contextlib.nullcontext() if page else patch("harness.api._refresh_page"):
-        return harness.run(preset, out, overrides)
+    return harness.run(preset, out, overrides) if page else without_pages(harness.run, preset, out, overrides)
 
 
 def start_tiny(out, overrides=None, ranks=1, preset="demo", page=False):

@@ -43,7 +43,7 @@ def test_the_wheel_runs_in_a_project_that_has_its_own_configs(files, site, tmp_p
     assert (tmp_path / "runs" / "demo" / "report.html").exists()
 
 
-@pytest.mark.exhaustive
+@pytest.mark.system
 def test_torchrun_trains_on_real_cifar100(real_data, tmp_path):
     settings = [f"data.path={real_data / 'cifar100'}", *words(TINY), "protocol.classes=8", "train.epochs=1"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]

@@ -136,7 +136,7 @@ def whole_in_float64(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("saved_at", "ranks", "zero_stage"), [(0, 1, 2), (0, 3, 0), (2, 1, 0), (2, 3, 1)])
-@pytest.mark.exhaustive
+@pytest.mark.system
 def test_a_run_saved_on_two_ranks_continues_on_others(whole_in_float64, tmp_path, saved_at, ranks, zero_stage):
     outcomes = Ranks(2, in_float64, stop_in_second_task, tmp_path, {"engine.zero_stage": saved_at}).outcomes()
     assert [type(error) for _, error in outcomes] == [harness.Interrupted] * 2
@@ -212,7 +212,7 @@ def start_nproc(out):
     return process
 
 
-@pytest.mark.exhaustive
+@pytest.mark.system
 def test_nproc_stops_on_ctrl_c_and_leaves_no_rank_when_anything_is_killed(tmp_path):
     import psutil
 

@@ -119,7 +119,7 @@ class Reader:
         """Runs a recipe's `cil` commands. The other recipes are tests and checks, so they only have to exist."""
         recipe = run("make", "--dry-run", "--no-print-directory", "--assume-old=.venv/installed", target).splitlines()
         assert recipe
-        if target not in ("test", "test-ci", "test-all", "lint", "gpu"):
+        if target not in ("test", "test-system", "test-all", "lint", "gpu"):
             for line in recipe:
                 self.type(line)
 

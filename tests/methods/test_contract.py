@@ -19,20 +19,15 @@ from harness.trained.prediction import predict
 from sharding.dataset import Crop, LoaderOptions
 from sharding.plan import Draw
 from tests.float64 import OWN_RATE
-from tests.methods.watching import assert_same_losses_on_two_ranks, run_checking_frozen_parts, without_pages
+from tests.methods.watching import assert_same_losses_on_two_ranks, run_checking_frozen_parts
 from tests.pretrained.material import without_hub
-from tests.support import assert_same_run, logged, on_ranks, run_interrupted
+from tests.support import assert_same_run, logged, on_shared_ranks, run_interrupted, unobserved
 
 # Two tasks would not show a second old extractor, nor SEED choosing between experts.
 SMALL = OWN_RATE | {"data.train_per_class": 6, "protocol.memory": 12, "train.epochs": 1, "train.batch_size": 7}
 SMALL |= {"train.drop_last": False}
-QUICK = (
-    "der-contrastive",
-    "der-fast",
-    "icarl",
-    "ease-contrastive",
-    "CentreLoss",
-)  # the rest are left to `make test-all`
+# The others are left to `make test-system`.
+QUICK = ("der-contrastive", "der-fast", "icarl", "ease-contrastive", "CentreLoss")
 EXAMPLES = Path(__file__).parents[2] / "examples"
 USERS_OWN = {
     f"{EXAMPLES}/centre_loss.py:CentreLoss": {"method.centre_weight": 0.5},
@@ -70,7 +65,7 @@ def check_saved_model(folder, config, results, scratch):
 
 def case(method):
     name = method.split(":")[-1]
-    return pytest.param(method, id=name, marks=[] if name in QUICK else [pytest.mark.exhaustive])
+    return pytest.param(method, id=name, marks=[] if name in QUICK else [pytest.mark.system])
 
 
 @pytest.mark.parametrize("method", [case(method) for method in (*shipped_names("methods"), *USERS_OWN)])
@@ -88,12 +83,12 @@ def test_contract(method, tmp_path, monkeypatch):
         shutil.copytree(tmp_path / "whole", tmp_path / "stopped")
         next((tmp_path / "stopped" / "checkpoints").glob("*task2-final*")).unlink()
         (tmp_path / "stopped" / "results.json").unlink()
-        places = without_pages(run_interrupted, config, tmp_path / "stopped", lambda place: place.stage_steps <= 1)
+        places = unobserved(run_interrupted, config, tmp_path / "stopped", lambda place: place.stage_steps <= 1)
         stages = {line["stage"] for line in logged(tmp_path / "whole") if line["task"] == 2}
         assert {place.activity for place in places} >= stages | {"evaluation"}
         assert_same_run(tmp_path / "stopped", tmp_path / "whole")
 
-    on_ranks(1, on_one_rank)
+    on_shared_ranks(1, on_one_rank)
     hardly_trains = method in ("simplecil", "ranpac", "aper")
     assert_same_losses_on_two_ranks(tmp_path, overrides, hardly_trains)
     assert hardly_trains or len(logged(tmp_path / "on 1")) > 5

@@ -11,21 +11,15 @@ from harness.experiment.state import RunState
 from harness.models.network import frozen_parts
 from harness.storage.checkpoints import Checkpoints
 from harness.trained.loading import load_method
-from tests.float64 import OWN_RATE, assert_same_losses, in_float64
-from tests.support import logged, on_ranks
-
-
-def without_pages(function, *args):
-    """Call it on a rank. A tiny run spends a third of its time on its report."""
-    with patch("harness.api._refresh_page"):
-        return function(*args)
+from tests.float64 import assert_same_losses, run_in_float64
+from tests.support import logged, without_pages
 
 
 def assert_same_losses_on_two_ranks(folder, overrides, hardly_trains=False):
     """A method that hardly trains has few losses to show, so its last state is compared too."""
     overrides = overrides | {"data.feature_cache_gb": 0}  # which holds float32
     for ranks in (1, 2):
-        on_ranks(ranks, in_float64, without_pages, harness.run, "demo", folder / f"on {ranks}", OWN_RATE | overrides)
+        run_in_float64(folder / f"on {ranks}", overrides, ranks)
     assert hardly_trains or len(logged(folder / "on 1")) > 3
     if hardly_trains:
         stores = [Checkpoints(folder / f"on {ranks}" / "checkpoints") for ranks in (1, 2)]
@@ -60,7 +54,7 @@ def run_checking_frozen_parts(config, out):
         patch.multiple(RunState, finish_task=after_task, finish_phase=after_phase),
         patch.object(Audit, "check_frozen"),
     ):
-        results = harness.run(config, out)
+        results = without_pages(harness.run, config, out)
     assert len(live) == results["tasks"]
     for task, state in enumerate(live):
         assert_same_state(load_method(out, task)[0].state_dict(), state, f"task {task} was saved otherwise")

@@ -175,7 +175,7 @@ def harm(folder, other, draw):
     return f"{kind} {path.name}"
 
 
-@pytest.mark.exhaustive
+@pytest.mark.system
 def test_any_one_file_may_be_removed_cut_or_swapped(originals, tmp_path):
     def all_trials():
         logging.disable(logging.WARNING)

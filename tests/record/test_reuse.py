@@ -93,7 +93,7 @@ def recipe_of(name):
     return two_views if two_views in shipped_names("methods") else names[0]
 
 
-@pytest.mark.exhaustive
+@pytest.mark.system
 @pytest.mark.parametrize("name", [name for name in prefix.KNOWN if name != "der:DER"])
 def test_each_known_class_ignores_later_tasks_and_its_late_keys(tmp_path, name):
     method = {"method": recipe_of(name), "protocol.classes": 4, "train.epochs": 1}
