@@ -8,13 +8,14 @@ from statistics import fmean, stdev
 from typing import Any, TypeVar
 
 from harness.config.files import full_key
+from harness.config.resolve import placeless
 from harness.report.runs import Run
 from sharding.errors import InputError, suggestion
 
 T = TypeVar("T")
 REPEATS = ("protocol.order", "seed")
 # These can differ between two runs that both follow their recipe: by the data, the device, or the release.
-NOT_OF_THE_RECIPE = ("data", "tasks", "train.frozen_precision", "train.classifier_views")
+NOT_OF_THE_RECIPE = ("tasks", "train.frozen_precision", "train.classifier_views")
 FEWEST_PAIRS = 3  # for a verdict: two differences that happen to agree give a narrow interval
 Pair = tuple[Run, Run]
 
@@ -79,12 +80,12 @@ def counted_noun(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count} {noun}s"
 
 
-def shown(value: Any) -> str:
+def shown(value: Any, digits: int = 6) -> str:
     """A setting as one would type it."""
     if isinstance(value, list):
         return f"[{', '.join(map(shown, value))}]"
     if isinstance(value, float):
-        return f"{value:.6g}"
+        return f"{value:.{digits}g}"
     if isinstance(value, bool):
         return str(value).lower()
     return "null" if value is None else str(value)
@@ -117,33 +118,61 @@ def natural(text: str) -> list[Any]:
     return [float(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+(?:\.\d+)?)", text))]
 
 
+def _varies(key: str, among: Iterable[Run]) -> bool:
+    return len({values_of(run, [key]) for run in among}) > 1
+
+
+def _differing_parts(runs: Sequence[Run]) -> dict[Run, list[str]]:
+    """For each run, the parts of its identity that differ among the runs which one would expect to share them."""
+    expected: dict[str, Callable[[Run], Hashable]] = {
+        "data": lambda run: run.config.preset,
+        "copies": lambda run: run.config.preset,
+        "weights": lambda run: run.values["model.backbone"],
+        "code": lambda run: tuple(map(placeless, run.config.own_code)),
+    }
+    found: dict[Run, list[str]] = {run: [] for run in runs}
+    for part, key in expected.items():
+        for run in (run for alike in grouped(runs, key) if _varies(part, alike) for run in alike):
+            found[run].append(part)
+    return {run: [part for part in (*parts, "inherited") if run.parts[part]] for run, parts in found.items()}
+
+
 def labels(groups: Sequence[Group], chosen: Sequence[str] = (), elsewhere: Sequence[str] = ()) -> list[str]:
-    """The `chosen` keys' values, then every other departure from the recipes that not all the groups share.
+    """A name for each group: the `chosen` keys' values, then all else that tells it from the others.
 
     Keys in `elsewhere` are left out, since a column or an axis shows them.
     """
     firsts = [group.first for group in groups]
-
-    def varies(key: str, among: Sequence[Run] = firsts) -> bool:
-        return len({values_of(run, [key]) for run in among}) > 1
-
-    leading = [*chosen, *(key for key in ("method.name", "preset") if varies(key))] or ["method.name"]
-    keys: dict[str, list[str]] = {}
-    for siblings in grouped(firsts, lambda run: run.config.method.name):
-        changed = [key for key in dict.fromkeys(key for run in siblings for key in run.changed) if key not in REPEATS]
+    leading = [*chosen, *(key for key in ("method.name", "preset") if _varies(key, firsts))] or ["method.name"]
+    parts, keys = _differing_parts(firsts), dict[Run, list[str]]()
+    for siblings in grouped(firsts, lambda run: run.values["method.name"]):
+        changed = dict.fromkeys(key for run in siblings for key in run.changed)
+        listed = [
+            key for key in dict.fromkeys([*siblings[0].values, *changed]) if key in changed and key not in REPEATS
+        ]
+        # Every key that only a user's method has counts as changed, so those tell only its own rows apart.
+        own = ("method.", "stages.") if siblings[0].has_own_method else ()
+        others = [key for key in listed if _varies(key, siblings if key.startswith(own) else firsts)]
         by_preset = grouped(siblings, lambda run: run.config.preset)
-        data = [key for key in NOT_OF_THE_RECIPE if any(varies(key, runs) for runs in by_preset)]
-        others = [key for key in siblings[0].values if key in changed and varies(key)] + data
-        others += [key for key in changed if key not in others and varies(key)]
-        keys[siblings[0].config.method.name] = [key for key in dict.fromkeys(leading + others) if key not in elsewhere]
-    return [", ".join(setting(run, key) for key in keys[run.config.method.name]) or "all runs" for run in firsts]
+        others += [key for key in NOT_OF_THE_RECIPE if any(_varies(key, runs) for runs in by_preset)]
+        keys |= {run: [*leading, *others, *parts[run]] for run in siblings}
+
+    hidden: dict[Run, list[str]] = {run: [] for run in firsts}  # what else it takes to tell a run from its namesakes
+
+    def name(run: Run) -> str:
+        named = (key for key in dict.fromkeys(keys[run] + hidden[run]) if key not in elsewhere)
+        return ", ".join(setting(run, key, 15 if key in hidden[run] else 6) for key in named) or "all runs"
+
+    for namesakes in grouped(firsts, name):  # such as two runs of one recipe, which has changed between them
+        for rivals in grouped(namesakes, lambda run: values_of(run, elsewhere)):
+            more = [key for run in rivals for key in run.experiment if key not in REPEATS and _varies(key, rivals)]
+            hidden |= {run: [*hidden[run], *more] for run in namesakes}
+    return list(map(name, firsts))
 
 
-def setting(run: Run, key: str) -> str:
-    value = shown(run.values.get(key))
-    if key == "method.name":
-        return value.rpartition("/")[2]  # a user's own method is stored with its whole path
-    return value if key == "preset" else f"{key.removeprefix('method.')}={value}"
+def setting(run: Run, key: str, digits: int = 6) -> str:
+    value = shown(run.values.get(key), digits)
+    return value if key in ("method.name", "preset") else f"{key.removeprefix('method.')}={value}"
 
 
 def name_rows(groups: Sequence[Group], rows: Sequence[str] = (), columns: Sequence[str] = ()) -> None:
@@ -166,12 +195,17 @@ def _set(groups: Sequence[Group], described: Sequence[str], shown: Sequence[str]
 
 
 def _study_labels(groups: Sequence[Group], described: Sequence[str], elsewhere: Sequence[str]) -> list[str]:
-    """Experiments that have the same label also get the settings in which they differ."""
+    """Each row's label from its study, with what that would hide: other data or code, or a namesake's settings."""
     names = {group: " / ".join(group.study_labels) or text for group, text in zip(groups, described, strict=True)}
     for namesakes in grouped(groups, names.__getitem__):
         details = labels(namesakes, elsewhere=elsewhere)
         if len(set(details)) > 1:
             names |= {group: f"{names[group]} ({own})" for group, own in zip(namesakes, details, strict=True)}
+    parts = _differing_parts([group.first for group in groups])
+    for group in groups:
+        details = [setting(group.first, part) for part in parts[group.first] if part not in elsewhere]
+        if unsaid := [detail for detail in details if detail not in names[group]]:
+            names[group] += f" ({', '.join(unsaid)})"
     return list(names.values())
 
 
@@ -199,7 +233,14 @@ class Difference:
         return "too few pairs to tell"
 
 
+def same_data(group: Group, other: Group) -> bool:
+    return values_of(group.first, ("data", "copies")) == values_of(other.first, ("data", "copies"))
+
+
 def paired(group: Group, reference: Group) -> list[Pair]:
+    """Their finished runs that have the same data, class order and seed."""
+    if not same_data(group, reference):
+        return []
     theirs = {values_of(run, REPEATS): run for run in reference.counted}
     return [(run, theirs[repeat]) for run in group.counted if (repeat := values_of(run, REPEATS)) in theirs]
 

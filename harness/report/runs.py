@@ -9,13 +9,16 @@ from statistics import fmean
 from typing import Any
 
 from harness.config import Config, experiment_settings, flatten, load_config
+from harness.config.resolve import CODE_KEYS, compared_settings, placeless
 from harness.config.stored import with_frozen_path_of
 from harness.storage.entries import entries
 from harness.storage.folder import ANALYSIS, read_config, recorded_results
+from harness.storage.identity import named_parts, stored_identity
 from harness.studies.labels import RowLabel, digest, read_listings
 from sharding.errors import InputError, suggestion
 
 MAX_RUNS = 2000
+BASE_RECIPE = "replay"  # that of `Method` itself
 HEADLINE = ("avg", "last", "avg_top5", "last_top5", "forgetting", "bwt", "fwt", "params_millions")
 
 
@@ -27,6 +30,7 @@ class Run:
     results: dict[str, Any]
     analysis: dict[str, Any]
     labels: dict[RowLabel, int]  # those that studies gave it, each with its place in its study
+    parts: dict[str, str | None]  # a short name for its data, its code and the other `PARTS` of its identity
 
     @property
     def complete(self) -> bool:
@@ -36,48 +40,57 @@ class Run:
     def split(self) -> str:
         return self.results["evaluated_on"]
 
-    @cached_property
-    def _data(self) -> dict[str, Any]:
-        dataset, sizes = self.results["dataset"], self.results["classes_per_task"]
-        resized = f", resized to {dataset['max_side']}" if dataset.get("max_side") else ""
-        return {
-            "data": dataset["fingerprint"][:12] + resized,
-            "tasks": sizes,
+    @property
+    def has_own_method(self) -> bool:
+        return ":" in self.config.method.name
+
+    @property
+    def _facts(self) -> dict[str, Any]:
+        """What the run turned out to be, beyond its settings."""
+        return self.parts | {
+            "tasks": self.results["classes_per_task"],
             "split": self.split,
             "train.frozen_precision": self.results.get("frozen_precision", "same"),
         }
 
     @cached_property
     def values(self) -> dict[str, Any]:
-        """By config key, and what the data and the frozen extractors' precision turned out to be."""
-        return flatten(self.config.as_dict()) | self._data
+        """All that a table can name the run by: its config keys, with no file's place, and its facts."""
+        settings = flatten(self.config.as_dict())
+        return settings | {key: placeless(settings[key]) for key in settings if key.endswith(CODE_KEYS)} | self._facts
 
     @cached_property
     def experiment(self) -> dict[str, Any]:
         """All that decides the result."""
-        settings = experiment_settings(self.config) | self._data | {"preset": self.config.preset}
-        settings["train.classifier_views"] = self.results.get("classifier_views", 0)
-        if backbone := self.results.get("backbone"):  # one name can stand for other weights at another time
-            settings["model.backbone"] += f"@{backbone['sha256'][:8]}"
-        return settings
+        views = self.results.get("classifier_views", 0)
+        return (
+            compared_settings(self.config)
+            | self._facts
+            | {"preset": self.config.preset, "train.classifier_views": views}
+        )
 
     @cached_property
     def changed(self) -> list[str]:
-        """The keys in which the run differs from its preset and its method's recipe."""
-        config, method = self.config, {"method": self.config.method.name}
-        if backbone := self.results.get("backbone"):  # with its inputs as recorded, so that it is not looked up
-            method |= {"model.backbone": backbone["name"], **backbone["inputs"]}
+        """The keys in which the run differs from its preset and its method's recipe.
+
+        Only its code knows the recipe of a user's method, and a report executes none. So that of `Method` stands in.
+        """
+        config = self.config
+        chosen = {"preset": config.preset, "method": BASE_RECIPE if self.has_own_method else config.method.name}
+        inputs = {}
+        if backbone := self.results.get("backbone"):  # as recorded, so that it is not looked up
+            inputs = {"model.backbone": backbone["name"], **backbone["inputs"]}
 
         def recipe_with(keys: dict[str, Any]) -> dict[str, Any]:
-            return experiment_settings(with_frozen_path_of(load_config(config.preset, keys), config))
+            return experiment_settings(with_frozen_path_of(load_config("custom", keys | chosen), config))
 
-        own, usual = experiment_settings(config), recipe_with(method)
-        scaled = recipe_with(method | {"train.epochs": config.train.epochs})
+        own, usual = experiment_settings(config), recipe_with(inputs)
+        scaled = recipe_with(inputs | {"train.epochs": config.train.epochs})
         del scaled["train.epochs"]  # it stands for all the schedules that follow from it
         if backbone:
-            plain = load_config(config.preset, {"method": config.method.name})
-            usual["model.backbone"] = scaled["model.backbone"] = plain.model.backbone
-        return [key for key in own | usual if own.get(key) not in (usual.get(key), scaled.get(key, usual.get(key)))]
+            usual["model.backbone"] = scaled["model.backbone"] = load_config("custom", chosen).model.backbone
+        keys = [key for key in own | usual if key != "method.name"]
+        return [key for key in keys if own.get(key) not in (usual.get(key), scaled.get(key, usual.get(key)))]
 
     @cached_property
     def metrics(self) -> dict[str, float]:
@@ -115,7 +128,7 @@ def find_runs(folders: Iterable[Path]) -> list[Run]:
     if not unique or len(unique) > MAX_RUNS:
         raise InputError(f"A report takes 1 to {MAX_RUNS:,} runs, and these folders hold {len(unique):,}.")
     shared = os.path.commonpath([path.parent for path in unique.values()])
-    runs, listings_in = [], cache(read_listings)
+    runs, identities, listings_in = [], [], cache(read_listings)
     for path in unique.values():
         name = os.fsencode(path.relative_to(shared)).decode(errors="replace")
         results, analysis = recorded_results(path) or {}, ANALYSIS.read(path) or {}
@@ -123,8 +136,9 @@ def find_runs(folders: Iterable[Path]) -> list[Run]:
         config = read_config(path)
         own, listings = digest(config), listings_in(path.parent)
         labels = {listing.label: place for place, listing in enumerate(listings) if listing.digest == own}
-        runs.append(Run(path, name, config, results, analysis if current else {}, labels))
-    return runs
+        runs.append(Run(path, name, config, results, analysis if current else {}, labels, {}))
+        identities.append(stored_identity(path, config, results))
+    return [replace(run, parts=parts) for run, parts in zip(runs, named_parts(identities), strict=True)]
 
 
 def of_study(runs: Sequence[Run], study: str) -> list[Run]:

@@ -19,10 +19,11 @@ from harness.report.groups import (
     grouped,
     natural,
     paired,
+    same_data,
     setting,
     shown,
 )
-from harness.report.runs import Run
+from harness.report.runs import BASE_RECIPE, Run
 from harness.studies.published import Published, published_figures
 from sharding.errors import InputError
 
@@ -181,15 +182,18 @@ def record(run: Run) -> Table:
     results, hardware = run.results, run.results["hardware"]
     threads = counted_noun(hardware["threads"], "thread")
     ranks = f"{results['world_size']} × {hardware['name']} ({hardware['device']}, {threads})"
+    recipe = f"the recipe of {BASE_RECIPE}" if run.has_own_method else "the recipe"
     facts = {
         "Method and preset": f"{run.config.method.name} on {run.config.preset}",
-        "Changed from the recipe": ", ".join(f"{key}={shown(run.values.get(key))}" for key in run.changed) or "nothing",
+        f"Changed from {recipe}": ", ".join(f"{key}={shown(run.values.get(key))}" for key in run.changed) or "nothing",
         "Class order and seed": f"{shown(run.config.protocol.order)}, {run.config.seed}",
         "Data": f"{results['dataset'].get('format')}, fingerprint {run.values['data']}",
         "Latest start": f"{ranks}, {results['precision']}, ZeRO stage {results['zero_stage']}",
         "Restarts": str(results["restarts"]),
         "Versions": ", ".join(f"{name} {version}" for name, version in results["versions"].items()),
     }
+    if code := run.parts["code"]:
+        facts["Own code"] = f"checksum {code}"
     if results.get("reused_steps"):
         facts["Reused"] = f"{results['reused_steps']:,} steps, from {results.get('reused_from')}"
     if results.get("kept_tasks"):
@@ -214,7 +218,7 @@ def find_references(protocols: Sequence[Sequence[Group]], name: str) -> list[Gro
         lambda group: name == group.label,
         lambda group: name in group.study_labels,
         lambda group: name == group.settings,
-        lambda group: name == group.first.config.method.name,
+        lambda group: name in (group.first.config.method.name, group.first.values["method.name"]),
         lambda group: any(name == run.name or Path(name).resolve() == run.folder.resolve() for run in group.runs),
     ]
     for fits in ways:
@@ -249,7 +253,8 @@ def differences(groups: Sequence[Group], reference: Group | None, name: str, met
         if group is not reference:
             pairs = paired(group, reference) if reference else []
             found = {metric: difference(pairs, metric) for metric in metrics}
-            rows.append([experiment(group), *found.values(), len(pairs), _verdict(found) if pairs else "no pairs"])
+            unpaired = "other data" if reference and not same_data(group, reference) else "no pairs"
+            rows.append([experiment(group), *found.values(), len(pairs), _verdict(found) if pairs else unpaired])
     if reference is None:
         caption = f"The reference {name} has no runs on this protocol."
     elif not rows:

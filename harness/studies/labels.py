@@ -57,9 +57,9 @@ def read_listings(folder: Path) -> list[Listing]:
     return [listing for path in sorted(folder.glob(f"*{SUFFIX}")) for listing in _read(path)]
 
 
-def record_labels(out: Path, runs: Iterable[tuple[RowLabel | None, Config]]) -> None:
+def record_labels(out: Path, runs: Iterable[tuple[RowLabel, Config]]) -> None:
     """Runs that the study listed earlier, as with other overrides, keep their labels. A failure stops no training."""
-    listings = [Listing(label, digest(config)) for label, config in runs if label]
+    listings = list(dict.fromkeys(Listing(label, digest(config)) for label, config in runs))
     if not listings:
         return
     study, digests = listings[0].label.study, {listing.digest for listing in listings}

@@ -65,6 +65,8 @@ def der_curve(config: Config, results: Results, orders: Collection[Any] = ()) ->
 
 def _on_whole_test_set(config: Config, results: Results) -> bool:
     missing = TEST_IMAGES.get(config.protocol.dataset, 0) - sum(results["test_images_per_task"])
+    if results.get("kept_tasks"):  # its first tasks had an earlier run's images
+        return False
     return results["evaluated_on"] == "test" and 0 <= missing <= results["dataset"].get("skipped", 0)
 
 

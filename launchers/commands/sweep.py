@@ -52,10 +52,12 @@ def sweep(
     from harness.config import parse_overrides
     from harness.config.files import dotted
     from harness.studies.study import is_study
+    from launchers.preflight import Preflight
     from launchers.sweeps import runner, trials
     from launchers.sweeps.sweep_file import doubts, load_sweep
 
-    place = runner.Placement(folder, resources, parallel, nproc, wait, check_data)
+    preflight = Preflight(dry_run and not asked_by_agent, check_data)
+    place = runner.Placement(folder, resources, parallel, nproc, wait, preflight)
     file = None if is_study(source) else load_sweep(source)
     fixed = {} if asked_by_agent else dotted(parse_overrides(words))
     for doubt in doubts(file, fixed, agent or asked_by_agent) if file else ():
@@ -73,12 +75,12 @@ def sweep(
         return
     if agent and file and file.header.method != "grid":
         print("W&B's server chooses the trials. This is one that it might choose.")
-        runner.show([trials.example_trial(file, fixed, folder)], place)
+        runner.show([trials.example_trial(file, fixed, folder, preflight)], place)
         return
     if file:
-        listed = trials.sweep_trials(file, fixed, folder, count)
+        listed = trials.sweep_trials(file, fixed, folder, preflight, count)
     else:
-        listed = trials.study_trials(source, fixed, folder, count)
+        listed = trials.study_trials(source, fixed, folder, preflight, count)
     if dry_run:
         runner.show(listed, place)
     else:

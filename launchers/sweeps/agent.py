@@ -39,13 +39,20 @@ from launchers.status import is_run
 from launchers.summaries import print_results
 from launchers.sweeps.handouts import DISMISSED, PARAMETERS_VARIABLE, Handout, handouts, own_handout
 from launchers.sweeps.lifeline import wandb_command
-from launchers.sweeps.runner import BUSY_SECONDS, Placement, check_trials, held_by, slot_variables, write_page
+from launchers.sweeps.runner import (
+    BUSY_SECONDS,
+    CHANGED_MEANWHILE,
+    Placement,
+    check_trials,
+    held_by,
+    slot_variables,
+    write_page,
+)
 from launchers.sweeps.summary import print_outcome
 from launchers.sweeps.sweep_file import SweepFile
 from launchers.sweeps.trials import (
     Folders,
     Trial,
-    agent_trial,
     example_trial,
     labelled,
     steered_trial,
@@ -95,12 +102,12 @@ def _request(sweep: SweepFile, words: Sequence[str], out: Path) -> tuple[Setting
     return asked_point(sweep, overrides, own_handout(out), file), overrides
 
 
-def asked_trial(sweep: SweepFile, words: Sequence[str], out: Path) -> Trial:
+def asked_trial(sweep: SweepFile, words: Sequence[str], out: Path, preflight: Preflight) -> Trial:
     point, overrides = _request(sweep, words, out)
     added = {key: value for key, value in overrides.items() if key not in point}
     if changed := differences(trial_config(sweep, point, added), trial_config(sweep, point, overrides)):
         raise InputError(f"The sweep's command changes {', '.join(changed)}, which W&B chooses. Set it in one place.")
-    return agent_trial(sweep, point, added, out)
+    return steered_trial(sweep, point, added, Folders(out, preflight, swept_keys(sweep, added)))
 
 
 def _train(config: Config, folder: Path, place: Placement) -> None:
@@ -128,7 +135,7 @@ def _train(config: Config, folder: Path, place: Placement) -> None:
 
 def _run(sweep: SweepFile, trial: Trial, place: Placement) -> None:
     """This process mirrors the folder, so compute nodes need no network, and a finished run is only replayed."""
-    check_trials([trial], Preflight(False, place.check_data))
+    check_trials([trial], place.preflight)
     while holder := held_by(trial.folder):
         print(f"Trial {trial.label} is in the hands of {holder}. Waiting for it.", flush=True)
         time.sleep(BUSY_SECONDS)
@@ -150,7 +157,8 @@ def run_asked_trial(sweep: SweepFile, words: Sequence[str], place: Placement) ->
     if not handout.file.exists():  # an agent that was started by hand has written it elsewhere
         write_atomically(handout.file, Path(os.environ[PARAMETERS_VARIABLE]).read_bytes())
     handout.note(state="failed", point=_request(sweep, words, place.out)[0])  # as it stays if this process is killed
-    trial = asked_trial(sweep, words, place.out)
+    trial = asked_trial(sweep, words, place.out, place.preflight)
+    handout.note(folder=trial.folder.name)
     try:
         _run(sweep, trial, place)
     except StoppedByWandb:
@@ -192,16 +200,18 @@ def server_sweep(sweep: SweepFile, overrides: Settings, arguments: Sequence[str]
     if sweep.header.method == "grid":
         sweep.grid_sizes(overrides)  # for its refusals
     written = {key: value for key, value in sweep.content.items() if value is not None and key != "command"}
+    if sweep.header.metric and sweep.header.metric.goal == "maximize":
+        written["metric"] = written["metric"] | {"goal": "maximize"}  # also where the file leaves it out
     content = _typed(written | {"name": sweep.name, "program": "cil", "parameters": parameters})
     return content | {"command": cil_command(arguments)}
 
 
-def _sweep_path(content: dict[str, Any], config: Config, out: Path) -> str:
-    """The same command joins the sweep that it created before."""
+def _sweep_path(content: dict[str, Any], config: Config, out: Path, afresh: bool = False) -> str:
+    """The sweep's path on W&B. The same command joins the one that it created before, unless it starts `afresh`."""
     from harness.tracking.wandb_adapter import register_sweep
 
     key = hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:16]
-    if key not in (known := SWEEPS.read(out) or {}):
+    if key not in (known := SWEEPS.read(out) or {}) or afresh:
         with writing(out):
             out.mkdir(parents=True, exist_ok=True)
         known[key] = register_sweep(content, config.wandb.project, config.wandb.entity)
@@ -228,17 +238,20 @@ class Outcome:
     trial: Trial | None  # None if its values are refused
 
 
-def _outcomes(sweep: SweepFile, overrides: Settings, out: Path, path: str) -> list[Outcome]:
-    handed, outcomes = handouts(out, path.rpartition("/")[2]), []
+def _outcomes(sweep: SweepFile, overrides: Settings, place: Placement, path: str) -> list[Outcome]:
+    handed, outcomes = handouts(place.out, path.rpartition("/")[2]), []
     points = [asked_point(sweep, overrides, handout, handout.file) for handout in handed]
     swept = swept_keys(sweep, overrides)
-    labels, folders = labelled(sweep, [tidied(sweep, point) for point in points], swept), Folders(out, swept)
+    labels = labelled(sweep, [tidied(sweep, point) for point in points], swept)
+    folders = Folders(place.out, place.preflight, swept)
     for handout, point, (label, setting) in zip(handed, points, labels, strict=True):
         trial, running = None, handout.is_running()
         with suppress(InputError):
             trial = replace(steered_trial(sweep, point, overrides, folders), label=label, setting=setting)
         state = handout.read().get("state", "complete")
-        if state == "complete" and not (trial and finished_results(trial.folder)):
+        if trial and trial.outdated and trial.folder.name != handout.read().get("folder"):
+            state = "outdated"  # what W&B knows of it is from other code or data
+        elif state == "complete" and not (trial and finished_results(trial.folder)):
             state = "failed"  # it died before it could note anything, or its folder is gone
         outcomes.append(Outcome(handout, label, "running" if running else state, trial))
     return outcomes
@@ -298,6 +311,8 @@ def _sum_up(sweep: SweepFile, outcomes: Sequence[Outcome], out: Path) -> None:
     write_page(out, list(filter(is_run, out.iterdir())))
     if failed := [outcome.label for outcome in outcomes if outcome.state == "failed"]:
         raise RunError(f"{len(failed)} trial(s) failed: {'; '.join(failed)}. The same command tries those again.")
+    if "outdated" in states.values():
+        raise RunError(CHANGED_MEANWHILE)
     if stopped := sum(outcome.state == "stopped" for outcome in outcomes):
         raise Interrupted(f"{stopped} trial(s) are unfinished. Run the same command to continue.")
 
@@ -306,10 +321,16 @@ def run_agents(
     sweep: SweepFile, overrides: Settings, arguments: Sequence[str], place: Placement, count: int | None
 ) -> None:
     content = server_sweep(sweep, overrides, arguments)
-    trial = example_trial(sweep, overrides, place.out)
-    check_trials([trial], Preflight(False, place.check_data))
+    trial = example_trial(sweep, overrides, place.out, place.preflight)
+    check_trials([trial], place.preflight)
     path = _sweep_path(content, trial.config, place.out)
-    _retry(_outcomes(sweep, overrides, place.out, path), path, arguments, place)
+    outcomes = _outcomes(sweep, overrides, place, path)
+    if any(outcome.state == "outdated" for outcome in outcomes):
+        print(
+            f"The code or the data has changed since {path} ran its trials, so a new sweep begins on W&B.", flush=True
+        )
+        path, outcomes = _sweep_path(content, trial.config, place.out, afresh=True), []
+    _retry(outcomes, path, arguments, place)
 
     agents_ended_well = bool(_ending(path, place.out)) or _run_agents(path, place, count)
     # An agent is also refused if the sweep has ended just before it came.
@@ -317,6 +338,6 @@ def run_agents(
         reopen = command("wandb", "sweep", "--resume", path)
         print(f"The sweep is {ending.lower()} on W&B. To reopen it: {reopen}", flush=True)
         _wait_for(handouts(place.out, path.rpartition("/")[2]))  # those of a cancelled sweep are still saving
-    _sum_up(sweep, _outcomes(sweep, overrides, place.out, path), place.out)
+    _sum_up(sweep, _outcomes(sweep, overrides, place, path), place.out)
     if not agents_ended_well and not ending:
         raise RunError("`wandb agent` failed, for the reason above. Run the same command to join the sweep again.")

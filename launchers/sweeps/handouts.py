@@ -41,7 +41,7 @@ class Handout:
         return Record(f"trial-{self.run}.json", 1, "Delete it, and an unfinished trial is tried again.")
 
     def read(self) -> dict[str, Any]:
-        """Its `state` and its `point`, as far as they are known."""
+        """Its `state`, its `point` and the name of its `folder`, as far as they are known."""
         return self._record.read(self.file.parent) or {}
 
     def note(self, **facts: Any) -> None:

@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,12 +18,12 @@ from pathlib import Path
 import torch
 
 from harness import signals
+from harness.config import Config
 from harness.errors import Interrupted, RunError
 from harness.experiment.forecast import Forecast
-from harness.storage.folder import finished_results, read_results
-from harness.storage.identity import check_same_experiment
+from harness.storage.folder import finished_results, read_config, read_results
 from harness.storage.outputs import NotOurs
-from harness.studies.labels import record_labels
+from harness.studies.labels import RowLabel, record_labels
 from harness.terminal import command
 from launchers.preflight import Preflight
 from launchers.processes.exits import STOPPED
@@ -33,9 +33,9 @@ from launchers.slurm.jobs import Queue
 from launchers.slurm.resources import Resources
 from launchers.slurm.submission import Submission, occupant, submitting
 from launchers.status import describe
-from launchers.sweeps.summary import print_outcome, print_plan
+from launchers.sweeps.summary import print_outcome, print_outdated, print_plan
 from launchers.sweeps.sweep_file import Metric
-from launchers.sweeps.trials import Trial, unfinished
+from launchers.sweeps.trials import Trial, outdated, unfinished
 from sharding.errors import InputError
 from sharding.files.atomic import writing
 from sharding.loaders.threads import usable_cores
@@ -105,6 +105,12 @@ def run_here(trials: Sequence[Trial], slots: int, nproc: int) -> dict[Path, str]
     return outcomes
 
 
+CHANGED_MEANWHILE = (
+    "The code or the data changed while the trials ran, so they are not ranked. "
+    "Run the same command, which runs the outdated ones again."
+)
+
+
 @dataclass(frozen=True)
 class Placement:
     """Where and how trials run."""
@@ -114,7 +120,7 @@ class Placement:
     parallel: int | None
     nproc: int
     wait: bool
-    check_data: bool
+    preflight: Preflight
 
 
 def check_trials(trials: Sequence[Trial], preflight: Preflight) -> dict[Path, Forecast | None]:
@@ -123,15 +129,13 @@ def check_trials(trials: Sequence[Trial], preflight: Preflight) -> dict[Path, Fo
         try:
             if not finished_results(trial.folder) or preflight.dry_run:
                 forecasts[trial.folder] = preflight.check(trial.config, trial.folder)
-            else:
-                check_same_experiment(trial.folder, trial.config, preflight.data_at_hand(trial.config, trial.folder))
         except InputError as error:
             raise InputError(f"Trial {trial.label}: {error}") from None
     return forecasts
 
 
 def show(trials: Sequence[Trial], place: Placement) -> None:
-    print_plan(trials, check_trials(trials, Preflight(True, place.check_data)), place.out)
+    print_plan(trials, check_trials(trials, place.preflight), place.out, place.preflight)
     if place.resources and (left := unfinished(trials)):
         print(f"\n{_submission(left, place).executor.script()}", end="")
 
@@ -159,6 +163,11 @@ def _wait_on_slurm(trials: Sequence[Trial]) -> dict[Path, str]:
     return {trial.folder: describe(trial.folder, queue)["state"] for trial in trials}
 
 
+def changed_meanwhile(trials: Sequence[Trial], preflight: Preflight) -> dict[Path, str]:
+    """The state "outdated" for each trial that ran with other code or data than this command began with."""
+    return {trial.folder: "outdated" for trial in trials if outdated(trial.config, trial.folder, preflight)}
+
+
 def write_page(out: Path, folders: Sequence[Path]) -> None:
     try:
         if any(read_results(folder) for folder in folders):
@@ -173,13 +182,23 @@ def write_page(out: Path, folders: Sequence[Path]) -> None:
         log.warning(f"The results are saved, but the page was not written ({error}). Try: {retry}")
 
 
+def _labelled_runs(trials: Sequence[Trial]) -> Iterator[tuple[RowLabel, Config]]:
+    """A study's rows with their settings, also as a run has stored them, perhaps with its code in another place."""
+    for trial in trials:
+        if trial.row:
+            yield trial.row, trial.config
+            if (trial.folder / "config.yaml").exists():
+                yield trial.row, read_config(trial.folder)
+
+
 def run_trials(trials: Sequence[Trial], place: Placement, metric: Metric | None) -> None:
-    check_trials(trials, Preflight(False, place.check_data))
+    check_trials(trials, place.preflight)
     left, states = unfinished(trials), {}
     print(f"{len(trials)} trials, {len(left)} to run.", flush=True)
+    print_outdated(left)
     if left and place.resources:
         _submit(left, place)
-    record_labels(place.out, [(trial.row, trial.config) for trial in trials])  # only now: a refusal leaves nothing
+    record_labels(place.out, _labelled_runs(trials))  # only now, so that a refusal leaves nothing
     if left and place.resources:
         if not place.wait:
             print(f"To see how far they are: {command('cil', 'status', place.out)}")
@@ -188,6 +207,7 @@ def run_trials(trials: Sequence[Trial], place: Placement, metric: Metric | None)
     with signals.catching():
         if left and not place.resources:
             states = run_here(left, place.parallel or 1, place.nproc)
+        states |= changed_meanwhile(trials, place.preflight)
         print_outcome(trials, states, metric)
         if signals.stop_requested() and unfinished(trials):
             raise Interrupted("Stopped. Run the same command to continue; finished trials are kept.")
@@ -195,5 +215,7 @@ def run_trials(trials: Sequence[Trial], place: Placement, metric: Metric | None)
     left = unfinished(trials)
     if failed := [trial.label for trial in left if states.get(trial.folder) == "failed"]:
         raise RunError(f"{len(failed)} trial(s) failed: {'; '.join(failed)}. The same command tries only those again.")
+    if "outdated" in states.values():
+        raise RunError(CHANGED_MEANWHILE)
     if left:
         raise Interrupted(f"{len(left)} trial(s) are unfinished. Run the same command to continue.")

@@ -1,22 +1,25 @@
 """What `cil sweep` prints: the trials and their cost beforehand, and their results and the best setting afterwards."""
 
 import logging
-from collections import defaultdict, deque
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, stdev
 
+from harness.benchmark.data import reading
 from harness.config import Config
 from harness.experiment.forecast import Forecast
+from harness.experiment.reusing import comparable
 from harness.reuse.choice import furthest
 from harness.reuse.earlier import runs_under, sweep_settings
 from harness.reuse.prefix import START, Classes, Position, parting
 from harness.storage.entries import entries
 from harness.storage.folder import finished_results, read_results
+from harness.storage.identity import identity_in, named_parts
 from harness.tracking.history import History
-from harness.version import code_hash
 from launchers.columns import print_table, printable
+from launchers.preflight import Preflight
 from launchers.sweeps.sweep_file import Metric
 from launchers.sweeps.trials import Trial, unfinished
 
@@ -30,21 +33,21 @@ class Saving:
     work: float = 0
 
 
-def _kind(config: Config) -> str:
-    return repr(sorted(sweep_settings(config).items()))
-
-
-def savings(trials: Sequence[Trial], forecasts: Mapping[Path, Forecast | None], out: Path) -> dict[Path, Saving]:
-    """For each trial that has not begun."""
-    earlier: dict[str, deque[tuple[Config, Classes]]] = defaultdict(lambda: deque(maxlen=MOST_COMPARED))
-    for run in runs_under(out):
-        if run.results.get("code_hash") == code_hash():
-            earlier[_kind(run.config)].append((run.config, run.classes[: len(run.results["step_accuracy"])]))
-    found = {}
+def savings(
+    trials: Sequence[Trial], forecasts: Mapping[Path, Forecast | None], out: Path, preflight: Preflight
+) -> dict[Path, Saving]:
+    """What each trial that has not begun can reuse, if they run one after another."""
+    earlier: dict[Hashable, deque[tuple[Config, Classes]]] = {}
+    stored, found = runs_under(out), {}
     for trial in unfinished(trials):
         if (expected := forecasts[trial.folder]) is None:
             continue
-        alike, outline = earlier[_kind(trial.config)], expected.outline
+        if (kind := repr(sorted(sweep_settings(trial.config).items()))) not in earlier:
+            dataset = preflight.data_at_hand(trial.config, trial.folder)
+            runs = comparable(stored, trial.config, dataset) if dataset else []
+            begun = ((run.config, run.classes[: len(run.results["step_accuracy"])]) for run in runs)
+            earlier[kind] = deque(begun, maxlen=MOST_COMPARED)
+        alike, outline = earlier[kind], expected.outline
         if not entries(trial.folder / "checkpoints"):
             limits = [parting(*old, trial.config, expected.classes, outline).at for old in alike]
             found[trial.folder] = _before(furthest(max(limits, default=START), outline), expected)
@@ -87,20 +90,37 @@ def _mean(values: Sequence[float], form: str) -> str:
     return f"{fmean(values):{form}}" + (f" ± {stdev(values):{form}}" if len(values) > 1 else "")
 
 
-def _print_means(ranked: dict[str, Setting], name: str) -> None:
+def _print_means(ranked: dict[str, Setting], name: str, split: str) -> None:
     forms = {name: ".4g"} | {"avg": ".2f", "last": ".2f"}
     rows = [
         [label, f"{len(own.repeats)} of {own.trials}", *(_mean(own.figures[key], form) for key, form in forms.items())]
         for label, own in ranked.items()
     ]
-    print("\nMean ± standard deviation over seeds and class orders")
+    print(f"\nMean ± standard deviation over seeds and class orders, on the {split} images")
     print_table(["setting", "runs", *forms], rows, str.ljust)
 
 
+def _have_mixed_data(trials: Sequence[Trial]) -> bool:
+    """Whether finished trials that name the same data had different data. That goes unseen if it is not at hand."""
+    runs = [
+        (trial.config, run) for trial in trials if finished_results(trial.folder) and (run := identity_in(trial.folder))
+    ]
+    names: dict[Hashable, set[str | None]] = defaultdict(set)
+    for (config, _), parts in zip(runs, named_parts([run for _, run in runs]), strict=True):
+        names[config.data.path, reading(config)].add(parts["data"])
+    return any(len(found) > 1 for found in names.values())
+
+
 def print_ranking(trials: Sequence[Trial], metric: Metric | None) -> None:
-    """Without a metric, repeated settings are listed by `avg`, and none is named the best."""
+    """Rank the settings by their mean over seeds and class orders.
+
+    Without a metric, repeated settings are listed by `avg`, and none is named the best.
+    """
     splits = {results["evaluated_on"] for trial in trials if (results := finished_results(trial.folder))}
     if not splits or not all(trial.setting for trial in trials):  # a study lists its runs, and searches nothing
+        return
+    if _have_mixed_data(trials):
+        log.warning("The trials' data differs, although they name the same, so they are not ranked.")
         return
     by = metric or Metric(name="avg", goal="maximize")
     if not (settings := _settings(trials, by.name)):
@@ -113,30 +133,44 @@ def print_ranking(trials: Sequence[Trial], metric: Metric | None) -> None:
     sign = -1 if by.goal == "maximize" else 1
     ranked = sorted(settings, key=lambda label: (label in partial, sign * fmean(scores[label])))
     if any(own.trials > 1 for own in settings.values()):
-        _print_means({label: settings[label] for label in ranked}, by.name)
+        _print_means({label: settings[label] for label in ranked}, by.name, " or ".join(sorted(splits)))
     if not metric:
         return
     if len(splits) > 1:
         log.warning("Some trials were scored on validation images and some on test images, so none is named the best.")
         return
     best = scores[ranked[0]]
-    over = f", the mean of {len(best)} runs" if len(best) > 1 else ""
-    print(f"Best by {by.name} ({by.goal}): {printable(ranked[0])}, with {fmean(best):.4g}{over}.")
+    over = f"on the {min(splits)} images" + (f", the mean of {len(best)} runs" if len(best) > 1 else "")
+    print(f"Best by {by.name} ({by.goal}): {printable(ranked[0])}, with {fmean(best):.4g} {over}.")
     if partial:
         log.warning(f"{len(partial)} setting(s) lack seeds or orders that others have, and cannot be named the best.")
     if len({frozenset(settings[label].repeats) for label in settings.keys() - partial}) > 1:
         log.warning("The settings ran with different seeds or class orders, which may explain their differences.")
-    if splits == {"test"}:
-        log.warning("That choice is tuned on the test set. Add data.validation_per_class=N to hold images out.")
+    if splits == {"test"} and len(settings) > 1:
+        log.warning("That choice is tuned on the test set. With data.validation_per_class=auto, images are held out.")
 
 
-def print_plan(trials: Sequence[Trial], forecasts: Mapping[Path, Forecast | None], out: Path) -> None:
-    """Work is in forward passes of one extractor over one image, which is what time goes with for a given network."""
-    rows, saved = [], savings(trials, forecasts, out)
+def print_outdated(trials: Sequence[Trial]) -> None:
+    for change, count in Counter(trial.outdated for trial in trials if trial.outdated).items():
+        print(
+            f"{count} trial(s) run again in new folders, because their {change} changed. The earlier runs are kept.",
+            flush=True,
+        )
+
+
+def print_plan(
+    trials: Sequence[Trial], forecasts: Mapping[Path, Forecast | None], out: Path, preflight: Preflight
+) -> None:
+    """The table of a dry run.
+
+    Work is in forward passes of one extractor over one image, which is what time goes with for a given network.
+    """
+    rows, saved = [], savings(trials, forecasts, out, preflight)
     for trial in trials:
         expected = forecasts[trial.folder]
-        unfinished_state = "begun" if read_results(trial.folder) else "new"
-        state = "complete" if finished_results(trial.folder) else unfinished_state
+        state = f"{trial.outdated} changed" if trial.outdated else "new"
+        if read_results(trial.folder):
+            state = "complete" if finished_results(trial.folder) else "begun"
         cost = [f"{expected.steps:,}", f"{expected.work:,.0f}"] if expected else ["", ""]
         reused = saved.get(trial.folder, Saving()).steps
         rows.append([trial.label, state, *cost, f"{reused:,}" if reused else "", trial.folder.name])
@@ -146,6 +180,7 @@ def print_plan(trials: Sequence[Trial], forecasts: Mapping[Path, Forecast | None
     steps, work = sum(expected.steps for expected in known), sum(expected.work for expected in known)
     cost_left = f": {steps:,} steps, and the work of {work:,.0f} forward passes of one extractor" if known else ""
     print(f"{len(trials)} trials, {len(left)} to run{cost_left}.")
+    print_outdated(unfinished(trials))
     if saved_steps := sum(saving.steps for saving in saved.values()):
         saved_work = sum(saving.work for saving in saved.values())
         print(f"In this order they reuse {saved_steps:,} of those steps, and save {saved_work / work:.0%} of the work.")
@@ -162,10 +197,12 @@ def print_outcome(trials: Sequence[Trial], states: Mapping[Path, str], metric: M
     rows = []
     for trial in trials:
         if results := finished_results(trial.folder):
-            figures = ["complete", f"{results['avg']:.2f}", f"{results['last']:.2f}", results["evaluated_on"]]
+            state = "outdated" if states.get(trial.folder) == "outdated" else "complete"
+            figures = [state, f"{results['avg']:.2f}", f"{results['last']:.2f}", results["evaluated_on"]]
         else:
             figures = [states.get(trial.folder, "waiting"), "", "", ""]
         rows.append([trial.label, *figures, trial.folder.name])
     print()
-    print_table(["trial", "state", "avg", "last", "on", "folder"], rows, str.ljust)
-    print_ranking(trials, metric)
+    print_table(["trial", "state", "avg", "last", "split", "folder"], rows, str.ljust)
+    if "outdated" not in states.values():
+        print_ranking(trials, metric)

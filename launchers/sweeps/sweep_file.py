@@ -128,6 +128,13 @@ class Metric(BaseModel):
     name: str
     goal: Literal["minimize", "maximize"] = "minimize"
 
+    @model_validator(mode="before")
+    @classmethod
+    def _infer_goal(cls, given: Any) -> Any:
+        """W&B's default is to minimise, which would name the least accurate setting the best."""
+        name = str(given.get("name")) if isinstance(given, dict) else ""
+        return {"goal": "maximize"} | given if name.startswith("eval/") or name in (*SO_FAR, "bwt", "fwt") else given
+
 
 class Header(BaseModel):
     """All but the parameters. What only W&B's server or agent acts on is left to them to check."""
@@ -236,7 +243,8 @@ def load_sweep(source: str) -> SweepFile:
     return SweepFile(header.name or name, header, parameters, content)
 
 
-def _of_metric(header: Header, steered: bool) -> Iterator[str]:
+def _of_metric(sweep: SweepFile, steered: bool) -> Iterator[str]:
+    header = sweep.header
     if not (metric := header.metric):
         if steered and (header.method == "bayes" or header.early_terminate):
             yield "Bayesian search and early_terminate need a metric. Add `metric: {name: avg, goal: maximize}`."
@@ -248,8 +256,8 @@ def _of_metric(header: Header, steered: bool) -> Iterator[str]:
             f"The sweep's metric, {name}, is never logged unless it is a loss or a score of the method's own, so no "
             "trial can be ranked by it. Every run logs avg, last and loss."
         )
-    if (each_task or name in SO_FAR) and "goal" not in metric.model_fields_set:
-        yield f"The sweep's metric has no goal, so the lowest {name} counts as the best. Add `goal: maximize`."
+    if steered and header.command and metric.goal == "maximize" and "goal" not in sweep.content["metric"]:
+        yield f"The metric has no goal, so a sweep that `wandb sweep` creates seeks the lowest {name}. Add one."
     if steered and header.early_terminate and name in FINAL and name not in SO_FAR:
         yield f"{name} is logged only when a trial ends, so early_terminate can stop none. Use avg or last."
     if steered and header.method == "bayes" and each_task:
@@ -257,8 +265,8 @@ def _of_metric(header: Header, steered: bool) -> Iterator[str]:
 
 
 def doubts(sweep: SweepFile, overrides: Settings, steered: bool) -> Iterator[str]:
-    """`steered`: by W&B's server."""
-    yield from _of_metric(sweep.header, steered)
+    """What the file allows, but its author hardly meant. `steered` says that W&B's server chooses the trials."""
+    yield from _of_metric(sweep, steered)
     for key, parameter in sweep.parameters.items():
         if key not in overrides and parameter.kind.endswith("log_uniform") and parameter.min > 0:
             sign = -1 if parameter.kind.startswith("inv_") else 1

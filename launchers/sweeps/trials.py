@@ -1,9 +1,11 @@
 """A sweep's or a study's trials: their configs, and the folder that each runs in or has already run in."""
 
 import hashlib
+import itertools
 import json
 import logging
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -11,25 +13,22 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from harness.config import Config, experiment_settings, flatten, load_config, stored_config
+from harness.config import Config, experiment_settings, flatten, load_config, resolve, stored_config
 from harness.config.files import Settings, dotted, shipped_names
+from harness.config.pretrained import stored_in
 from harness.config.stored import as_started
-from harness.storage.folder import finished_results, read_config
+from harness.storage.folder import finished_results, has_begun, read_config
+from harness.storage.identity import PARTS, data_of, differences, identity_in, planned_identity
 from harness.studies.labels import RowLabel
 from harness.studies.study import REPEATS, load_study
+from launchers.preflight import Preflight
 from launchers.sweeps.sweep_file import SweepFile
 from sharding.errors import InputError
 from sharding.files.records import Record
 
 log = logging.getLogger(__name__)
+REPEAT_KEYS = ("seed", "protocol.order")  # trials that differ only in these are repeats of one setting
 GRIDS = Record("grids.json", 1, "Delete it, and a q_uniform grid that has begun also tries its max.")
-
-
-def began_with_max(out: Path, group: str | None) -> bool:
-    """Whether the first release began this sweep. Its `q_uniform` grids included `max`, where W&B's stop short."""
-    if group in (GRIDS.read(out) or {}).get("as_in_wandb", []):  # the second release listed its own sweeps
-        return False
-    return any(stored.wandb.group == group and stored.is_from_first_release for _, stored in _stored_runs(out))
 
 
 def _stored_runs(out: Path) -> Iterator[tuple[Path, Config]]:
@@ -47,6 +46,7 @@ class Trial:
     config: Config
     folder: Path
     row: RowLabel | None = None  # in a study
+    outdated: str = ""  # what has changed since an earlier run of these settings, such as "code"
 
 
 def _label(settings: Mapping[str, Any], keys: Sequence[str]) -> str:
@@ -58,54 +58,133 @@ def _varying(points: Sequence[Mapping[str, Any]]) -> list[str]:
     return [key for key in keys if len({str(point.get(key)) for point in points}) > 1]
 
 
+def outdated(config: Config, folder: Path, preflight: Preflight) -> list[str]:
+    """The parts of its identity, such as "code", in which the run in `folder` is not what `config` would run now."""
+    if not (run := identity_in(folder)):
+        return []
+    with stored_in(folder):
+        found = set(differences(run, planned_identity(config, preflight.data_at_hand(config, folder))))
+    accepts_edits = config.checkpoint.accept_edits
+    if not has_begun(folder) or (accepts_edits and not finished_results(folder)):
+        found.discard("code")
+    if "images" in run.inherited or ("code" in run.inherited and not accepts_edits):
+        found.add("inherited")
+    return [part for part in PARTS if part in found]
+
+
+def _is_of_a_release(stored: Config) -> bool:
+    return "scored-copies" in stored.kept_rules  # no newer run has this rule, unless it ends a release's sweep
+
+
 class Folders:
     """Gives an experiment the folder under `out` that already holds it, whatever that is called, or else a new one.
 
     `swept` keys tell trials apart even if they may change between one run's starts, as data.path may.
     """
 
-    def __init__(self, out: Path, swept: Sequence[str] = ()) -> None:
+    def __init__(self, out: Path, preflight: Preflight, swept: Sequence[str] = ()) -> None:
         if out.is_file() or (out / "config.yaml").exists():
             kind = "a file" if out.is_file() else "one run's folder"
             raise InputError(f"{out} is {kind}. A sweep's --out holds a folder for each trial; choose another.")
-        self.out, self.swept = out, [key for key in swept if key != "preset"]
-        self.known: dict[str, Path] = {}
-        self.older: dict[str | None, Config] = {}  # runs stored before some default existed, by digest and by sweep
+        self.out, self.preflight, self.swept = out, preflight, [key for key in swept if key != "preset"]
+        self.runs: dict[Path, Config] = {}  # those that are stored, and the trials that have been given a new folder
+        self.alike: dict[str, list[Path]] = defaultdict(list)  # by `_key`
+        self._data_checked: dict[tuple[Path, str | None], bool] = {}
         for folder, stored in _stored_runs(out):
-            digest = self.digest(stored)
-            if stored.kept_rules:
-                self.older |= {digest: stored, stored.wandb.group: stored}
-            if digest not in self.known or (finished_results(folder) and not finished_results(self.known[digest])):
-                self.known[digest] = folder
+            self._add(folder, stored)
+        self.released = [folder for folder, stored in self.runs.items() if _is_of_a_release(stored)]
 
-    def holds(self, config: Config) -> bool:
-        return self.digest(self._as_begun(config)) in self.known
+    def _add(self, folder: Path, config: Config) -> None:
+        if folder not in self.runs:
+            self.runs[folder] = config
+            self.alike[self._key(config)].append(folder)
 
-    def digest(self, config: Config) -> str:
+    def _swept_values(self, config: Config) -> Settings:
         settings = flatten(config.as_dict())
-        identity = experiment_settings(config) | {key: settings[key] for key in self.swept if key in settings}
-        return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:10]
+        return {key: settings[key] for key in self.swept if key in settings}
+
+    def _key(self, config: Config) -> str:
+        """Runs that have the same settings have the same key. A user's method may have gained or lost some."""
+        settings = self._swept_values(config) | resolve.compared_settings(config)
+        own = settings.keys() - {"method.name", *self.swept} if ":" in config.method.name else ()
+        return repr(sorted(item for item in settings.items() if not (item[0] in own and item[0].startswith("method."))))
+
+    def with_settings_of(self, config: Config) -> list[Path]:
+        return [
+            folder for folder in self.alike[self._key(config)] if not resolve.differences(self.runs[folder], config)
+        ]
+
+    def begun_by_release(self, config: Config) -> Config | None:
+        """The settings of a run that a release stored for this trial's sweep, on the same data."""
+        of_the_sweep = [folder for folder in self.released if self.runs[folder].wandb.group == config.wandb.group]
+        return self._on_same_data(config, of_the_sweep if config.wandb.group else [])
+
+    def _on_same_data(self, config: Config, folders: Sequence[Path]) -> Config | None:
+        return next((self.runs[folder] for folder in folders if self._has_data(folder, config.data.path)), None)
+
+    def _has_data(self, folder: Path, path: str | None) -> bool:
+        """Whether the run in `folder` had the data that is at `path`, as far as can be told."""
+        if (folder, path) not in self._data_checked:
+            run, dataset = (
+                identity_in(folder),
+                self.preflight.data_at_hand(self.runs[folder].changed("data", path=path), folder),
+            )
+            self._data_checked[folder, path] = not (run and run.data and dataset) or run.data.is_same(data_of(dataset))
+        return self._data_checked[folder, path]
+
+    def as_begun(self, config: Config) -> Config:
+        """`config` under the rules of the release that began its sweep or its run, so that trials stay comparable."""
+        second = config.changed("train", frozen_precision="same", classifier_views=0)
+        earlier = [folder for folder in self.with_settings_of(second) if folder in self.released]
+        first = self.with_settings_of(second.changed("train", min_steps=0))
+        earlier += [folder for folder in first if folder in self.released and self.runs[folder].is_from_first_release]
+        begun = self.begun_by_release(config) or self._on_same_data(config, earlier)
+        return as_started(config, begun) if begun else config
+
+    def began_with_max(self, group: str | None) -> bool:
+        """Whether the first release began this sweep. Its `q_uniform` grids included `max`, where W&B's stop short."""
+        if group in (GRIDS.read(self.out) or {}).get("as_in_wandb", []):  # the second release listed its own sweeps
+            return False
+        released = (self.runs[folder] for folder in self.released)
+        return any(stored.wandb.group == group and stored.is_from_first_release for stored in released)
 
     def trial(self, label: str, config: Config, row: RowLabel | None = None) -> Trial:
-        config = self._as_begun(config)
-        digest = self.digest(config)
+        """A run of these settings whose code or data has changed since is kept, and the trial gets a new folder."""
+        config = self.as_begun(config)
+        changes = {folder: outdated(config, folder, self.preflight) for folder in self.with_settings_of(config)}
+        if current := [folder for folder, parts in changes.items() if not parts]:
+            folder = max(current, key=lambda folder: bool(finished_results(folder)))
+        else:
+            folder = self._new_folder(label, config)
+            self._add(folder, config)
+        changed = min(filter(None, changes.values()), key=len, default=[])
+        return Trial(label, config, folder, row, " and ".join(changed))
+
+    def _new_folder(self, label: str, config: Config) -> Path:
         words = (re.sub(r"[^a-z0-9.]+", "-", word).strip("-.") for word in label.lower().split())
         slug = "_".join(filter(None, words))[:80] or "trial"
-        return Trial(label, config, self.known.setdefault(digest, self.out / f"{slug}-{digest}"), row)
-
-    def _as_begun(self, config: Config) -> Config:
-        """A sweep that was begun without a default ends without it, so that its trials stay comparable."""
-        second = config.changed("train", frozen_precision="same", classifier_views=0)  # as the releases stored it
-        first = second.changed("train", min_steps=0)
-        places = config.wandb.group, self.digest(second), self.digest(first)
-        begun = [self.older[place] for place in places if place and place in self.older]
-        return as_started(config, begun[0]) if begun else config
+        settings = json.dumps(experiment_settings(config) | self._swept_values(config), sort_keys=True)
+        name = f"{slug}-{hashlib.sha256(settings.encode()).hexdigest()[:10]}"
+        folders = (self.out / (name if number == 1 else f"{name}-{number}") for number in itertools.count(1))
+        return next(folder for folder in folders if folder not in self.runs)
 
 
 def trial_config(sweep: SweepFile, point: Settings, overrides: Settings) -> Config:
     place = {"wandb.group": sweep.name, "wandb.project": sweep.header.project, "wandb.entity": sweep.header.entity}
     settings = dotted({key: value for key, value in place.items() if value}, point, overrides)
     return load_config(str(settings.pop("preset", "custom")), settings)
+
+
+def _tuning_config(sweep: SweepFile, point: Settings, overrides: Settings, folders: Folders) -> Config:
+    """A trial's config. If the sweep chooses among settings, it holds validation images out, unless told otherwise."""
+    config, given = trial_config(sweep, point, overrides), dotted(point, overrides)
+    chooses = any(key not in REPEAT_KEYS for key in swept_keys(sweep, overrides))
+    names_its_split = "data.validation_per_class" in given or given.get("data.test_split")
+    if not chooses or names_its_split or config.data.validation_per_class:
+        return config
+    if (begun := folders.begun_by_release(config)) and not begun.data.validation_per_class:
+        return config
+    return config.changed("data", validation_per_class="auto")
 
 
 def _note_unused(sweep: SweepFile, overrides: Settings) -> None:
@@ -123,13 +202,13 @@ def swept_keys(sweep: SweepFile, overrides: Settings) -> list[str]:
     return [key for key in varied if key not in overrides]
 
 
-def _points(sweep: SweepFile, overrides: Settings, out: Path, count: int | None) -> list[Settings]:
+def _points(sweep: SweepFile, overrides: Settings, folders: Folders, count: int | None) -> list[Settings]:
     """A sweep that is under way keeps the grid that it began with."""
     free = {key: parameter for key, parameter in sweep.parameters.items() if key not in overrides}
     short = ", ".join(key for key, parameter in free.items() if parameter.grid_size() != parameter.grid_size(True))
     if sweep.header.method != "grid" or not short:
         return sweep.points(overrides, count)
-    with_max = began_with_max(out, overrides.get("wandb.group", sweep.name))
+    with_max = folders.began_with_max(overrides.get("wandb.group", sweep.name))
     if with_max:
         log.warning(f"This sweep began with the max of {short} on its grid, and keeps it. W&B's grid leaves it out.")
     else:
@@ -142,19 +221,21 @@ def labelled(sweep: SweepFile, points: Sequence[Settings], swept: Sequence[str] 
     points = [dotted(point) for point in points]
     named = [key for key in swept if any(key in point for point in points)]
     keys = list(dict.fromkeys(named + _varying(points)))
-    chosen = [key for key in keys if key not in ("seed", "protocol.order")]
+    chosen = [key for key in keys if key not in REPEAT_KEYS]
     return [(_label(point, keys) or sweep.name, _label(point, chosen) or sweep.name) for point in points]
 
 
-def sweep_trials(sweep: SweepFile, overrides: Settings, out: Path, count: int | None) -> list[Trial]:
-    """Points that come to the same experiment are one trial."""
-    folders = Folders(out, swept_keys(sweep, overrides))
-    points = _points(sweep, overrides, out, count)
+def sweep_trials(
+    sweep: SweepFile, overrides: Settings, out: Path, preflight: Preflight, count: int | None
+) -> list[Trial]:
+    """The trials of a grid or random search. Points that come to the same experiment are one trial."""
+    folders = Folders(out, preflight, swept_keys(sweep, overrides))
+    points = _points(sweep, overrides, folders, count)
     _note_unused(sweep, overrides)
     trials: dict[Path, Trial] = {}
     for point, (label, setting) in zip(points, labelled(sweep, points), strict=True):
         try:
-            trial = folders.trial(label, trial_config(sweep, point, overrides))
+            trial = folders.trial(label, _tuning_config(sweep, point, overrides, folders))
         except InputError as error:
             raise InputError(f"Trial {label}: {error}") from None
         trials.setdefault(trial.folder, replace(trial, setting=setting))
@@ -167,33 +248,28 @@ def tidied(sweep: SweepFile, point: Settings) -> Settings:
 
 
 def steered_trial(sweep: SweepFile, point: Settings, overrides: Settings, folders: Folders) -> Trial:
-    """It has our grid's values, unless it has begun with those of W&B, which differ in the last digits."""
-    keys = swept_keys(sweep, overrides)
-    exact = trial_config(sweep, point, overrides)
-    if not folders.holds(exact):
+    """The trial for W&B's `point`. It has our grid's values, unless it began with W&B's, whose last digits differ."""
+    if not folders.with_settings_of(folders.as_begun(_tuning_config(sweep, point, overrides, folders))):
         point = tidied(sweep, point)
-    return folders.trial(_label(point, keys) or sweep.name, trial_config(sweep, point, overrides))
+    label = _label(point, swept_keys(sweep, overrides)) or sweep.name
+    return folders.trial(label, _tuning_config(sweep, point, overrides, folders))
 
 
-def agent_trial(sweep: SweepFile, point: Settings, overrides: Settings, out: Path) -> Trial:
-    return steered_trial(sweep, point, overrides, Folders(out, swept_keys(sweep, overrides)))
-
-
-def example_trial(sweep: SweepFile, overrides: Settings, out: Path) -> Trial:
+def example_trial(sweep: SweepFile, overrides: Settings, out: Path, preflight: Preflight) -> Trial:
     """One point of the search, to check and to cost before W&B has chosen any."""
     point = {key: parameter.draw(Random(0)) for key, parameter in sweep.parameters.items() if key not in overrides}
-    return agent_trial(sweep, dotted(point), overrides, out)
+    return steered_trial(sweep, dotted(point), overrides, Folders(out, preflight, swept_keys(sweep, overrides)))
 
 
-def study_trials(source: str, overrides: Settings, out: Path, count: int | None) -> list[Trial]:
-    """Rows that are the same experiment are all listed, and share a folder."""
+def study_trials(source: str, overrides: Settings, out: Path, preflight: Preflight, count: int | None) -> list[Trial]:
+    """The runs of a study. Rows that are the same experiment are all listed, and share a folder."""
     study = load_study(source)
     runs = study.runs({"wandb.group": study.name} | overrides)
     if not runs:
         raise InputError(f"The study {study.name} has only published figures, and nothing to run.")
     points = [flatten(config.as_dict()) for _, config in runs]
     keys = _varying([{key: point[key] for key in REPEATS} for point in points])
-    folders = Folders(out)
+    folders = Folders(out, preflight)
     return [
         folders.trial(
             f"{row} {_label(point, keys)}".replace("protocol.", "").strip(), config, RowLabel(study.name, row)

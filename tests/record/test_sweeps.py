@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from harness.benchmark.data import StandIn, configured_dataset
 from harness.config import load_config
 from harness.experiment.reusing import comparable
 from harness.reuse.earlier import runs_under
@@ -15,7 +16,7 @@ from tests.record.support import SMALL, run
 from tests.support import assert_same_run, cil, on_ranks, wait_until, words
 
 B50 = SMALL | {"protocol.classes": 8, "protocol.base": 4, "protocol.increment": 2, "protocol.memory_per_class": 1}
-B50 |= {"protocol.memory": None}
+B50 |= {"protocol.memory": None, "data.validation_per_class": 0}
 GRID = "method: grid\nparameters:\n  method.lambda2: {values: [0.1, 0.4, 0.7, 1.0]}\n"
 
 
@@ -31,7 +32,6 @@ def test_a_dry_run_shows_the_saving(command):
     assert int(listed.split("and save ")[1].split("%")[0]) >= 20
 
 
-@pytest.mark.exhaustive
 def test_a_sweep_reuses_its_first_task_with_the_same_results_after_a_kill(command, tmp_path):
     process = subprocess.Popen(cil_command(command), start_new_session=True)
     wait_until(lambda: len(list(tmp_path.glob("sweep/*/checkpoints"))) == 2 or process.poll() is not None, 300)
@@ -49,13 +49,13 @@ def test_a_sweep_reuses_its_first_task_with_the_same_results_after_a_kill(comman
 
 def test_a_trial_starts_only_from_a_run_with_the_same_machinery_data_and_code(originals):
     runs = runs_under(originals)
-    fingerprint = runs[0].results["dataset"]["fingerprint"]
+    own = configured_dataset(runs[0].config)
 
-    def names(overrides, data=fingerprint):
+    def names(overrides, data=own):
         return [old.folder.name for old in comparable(runs, load_config("demo", SMALL | overrides), data)]
 
     assert names({"method.lambda2": 0.1, "wandb.group": "other"}) == ["finished", "stopped"]
-    assert names({"engine.zero_stage": 2}) == names({}, "other data") == []
+    assert names({"engine.zero_stage": 2}) == names({}, StandIn(10, 100, 100)) == []
     runs[0].results["code_hash"] = "earlier"
     assert names({}) == ["stopped"]
 

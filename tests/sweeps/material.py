@@ -10,10 +10,14 @@ import yaml
 from harness.storage.folder import read_results
 from tests.support import Ranks
 
+SECOND_RELEASE_LACKS = ("kept_rules", "train.frozen_precision", "train.classifier_views")
+FIRST_RELEASE_LACKS = (*SECOND_RELEASE_LACKS, "train.min_steps")
+
 
 def sweep_file(folder, parameters, **header):
+    """Its trials are scored on the test set, so that they can be compared with plain tiny runs."""
     content = {"method": "grid", "metric": {"name": "avg", "goal": "maximize"}, **header}
-    content["parameters"] = {"preset": {"value": "demo"}} | {
+    content["parameters"] = {"preset": {"value": "demo"}, "data.validation_per_class": {"value": 0}} | {
         key: {"values": values} for key, values in parameters.items()
     }
     (folder / "sweep.yaml").write_text(yaml.safe_dump(content, sort_keys=False))
@@ -31,11 +35,14 @@ def rescore(folder, accuracies):
     (folder / "results.json").write_text(json.dumps(read_results(folder) | figures))
 
 
-def stand_in(run, trial, accuracies):
-    """Make a trial finished without training it, from a copy of a finished `run`."""
+def stand_in(run, trial, accuracies, lacking=(), **results):
+    """Make a trial finished without training it, from a copy of a finished `run`. Its settings are `lacking` keys."""
     shutil.copytree(run, trial.folder, ignore=shutil.ignore_patterns("checkpoints", "report.html"))
-    (trial.folder / "config.yaml").write_text(trial.config.as_yaml())
-    (trial.folder / "results.json").write_text(json.dumps(read_results(run) | {"settings": trial.config.as_dict()}))
+    settings = trial.config.as_dict()
+    for section, _, key in (key.rpartition(".") for key in lacking):
+        del (settings[section] if section else settings)[key]
+    (trial.folder / "config.yaml").write_text(yaml.safe_dump(settings))
+    (trial.folder / "results.json").write_text(json.dumps(read_results(run) | {"settings": settings} | results))
     rescore(trial.folder, accuracies)
 
 

@@ -130,7 +130,6 @@ def test_a_cancelled_sweep_cancels_its_job_and_a_resumed_trial_gets_a_new_one(tm
         assert_mirrored(run, folder)
 
 
-@pytest.mark.exhaustive
 def test_stop_run_ends_a_slurm_job_for_good(tmp_path, server, pace):
     out = tmp_path / "run"
     pace.hold()

@@ -17,6 +17,7 @@ from harness.report.groups import group_runs
 from harness.report.runs import find_runs
 from harness.storage.folder import read_results
 from launchers.commands.sweep import _trial_arguments
+from launchers.preflight import Preflight
 from launchers.sweeps.agent import asked_trial, server_sweep
 from launchers.sweeps.runner import slot_variables
 from launchers.sweeps.summary import print_outcome
@@ -24,7 +25,7 @@ from launchers.sweeps.sweep_file import Parameter, load_sweep
 from launchers.sweeps.trials import study_trials, sweep_trials
 from sharding.errors import InputError
 from tests.support import TINY, cil, words
-from tests.sweeps.material import hand_out, stand_in
+from tests.sweeps.material import FIRST_RELEASE_LACKS, SECOND_RELEASE_LACKS, hand_out, stand_in
 from tests.sweeps.server import StoredRun
 from tests.sweeps.steering import Sweep
 
@@ -33,10 +34,11 @@ method: grid
 metric: {name: avg, goal: maximize}
 parameters:
   preset: {value: demo}
+  data.validation_per_class: {value: 0}
   method.lambda1: {values: [0.9, 1e-1]}
   method.lambda2: {values: [0.7, 0]}
 """
-FIRST_RELEASE = {"train.min_steps": None}
+TUNING = GRID.replace("  data.validation_per_class: {value: 0}\n", "")
 
 
 @pytest.fixture
@@ -49,7 +51,7 @@ def write(tmp_path):
 
 
 def trials(source, out, overrides=None, count=None):
-    return sweep_trials(load_sweep(source), overrides or {}, out, count)
+    return sweep_trials(load_sweep(source), overrides or {}, out, Preflight(), count)
 
 
 def lambdas(found):
@@ -92,14 +94,14 @@ def test_a_grid_has_the_same_trials_with_and_without_the_agent(write, tmp_path, 
     asked = []
     while command := steered.next_command():
         hand_out(command, tmp_path, monkeypatch)
-        asked.append(asked_trial(load_sweep(source), [], tmp_path).config)
+        asked.append(asked_trial(load_sweep(source), [], tmp_path, Preflight()).config)
     assert asked == [trial.config for trial in trials(source, tmp_path)]
 
 
 def test_a_sweep_that_began_with_the_end_of_a_range_keeps_it(write, tmp_path, tiny_run):
     source, old, new = write(stepped(0, 1, 0.5)), tmp_path / "old", tmp_path / "new"
-    for listed in trials(source, old, TINY | FIRST_RELEASE)[:1]:
-        stand_in(tiny_run, listed, [3, 2, 1])
+    for listed in trials(source, old, TINY)[:1]:
+        stand_in(tiny_run, listed, [3, 2, 1], lacking=FIRST_RELEASE_LACKS)
     assert {two for _, two in lambdas(trials(source, old, TINY))} == {0, 0.5, 1}
 
     (old / "grids.json").write_text('{"format": 1, "as_in_wandb": ["sweep"]}')  # as the second release left it
@@ -119,7 +121,6 @@ def test_a_count_takes_the_start_of_a_huge_grid(write, tmp_path):
     ("old", "new", "message"),
     [
         ("name: avg", "name: val_accuracy", "val_accuracy"),
-        (", goal: maximize", "", "goal: maximize"),
         (
             "values: [0.7, 0]",
             "distribution: log_uniform, min: 1e-5, max: 1e-1",
@@ -236,7 +237,7 @@ def test_sweeps_and_studies_find_a_finished_run_under_any_name(write, tmp_path, 
     swept = trials(write(GRID), tmp_path / "out", TINY)
     assert [trial.folder == mine for trial in swept] == [True, False, False, False]
     study = write("presets: [demo]\nrows:\n  Ours: {}\n  <b>/..: {method.lambda2: 0}\n")
-    ours, other = study_trials(study, TINY, tmp_path / "out", None)
+    ours, other = study_trials(study, TINY, tmp_path / "out", Preflight(), None)
     assert ours.folder == mine and other.folder.parent == mine.parent
     assert other.folder.name == f"b-{swept[1].folder.name[-10:]}"
 
@@ -276,11 +277,54 @@ def test_a_refused_submission_leaves_nothing_behind(write, tmp_path, text, monke
     assert done.returncode == 2 and "SLURM refused" in done.stderr and not (tmp_path / "out").exists(), done.stderr
 
 
-def test_a_finished_run_on_other_data_is_not_taken_for_the_trial(write, tmp_path, tiny_run):
-    results = shutil.copytree(tiny_run, tmp_path / "out" / "mine") / "results.json"
-    results.write_text(results.read_text().replace(read_results(tiny_run)["dataset"]["fingerprint"], "other"))
-    done = cil("sweep", write(GRID), *words(TINY), "--out", tmp_path / "out")
-    assert done.returncode == 2 and "The data differs" in done.stderr
+@pytest.mark.parametrize(
+    ("text", "overrides", "held_out"),
+    [
+        (TUNING, {}, "auto"),
+        (TUNING, {"data.test_fraction": 0.2}, "auto"),
+        (TUNING, {"data.validation_per_class": "0"}, 0),
+        (TUNING, {"data.test_split": "test"}, 0),
+        (GRID, {}, 0),
+        (TUNING + "  seed: {values: [1, 2]}\n", {"method.lambda1": 1, "method.lambda2": 1}, 0),  # it chooses nothing
+    ],
+)
+def test_a_sweep_that_chooses_holds_images_out_unless_it_names_its_split(write, tmp_path, text, overrides, held_out):
+    assert {trial.config.data.validation_per_class for trial in trials(write(text), tmp_path, overrides)} == {held_out}
+
+
+def test_a_sweep_that_a_release_began_ends_on_the_test_set_and_another_beside_it_does_not(write, tmp_path, tiny_run):
+    begun = trials(write(GRID), tmp_path / "out", TINY)[0]
+    stand_in(tiny_run, begun, [3, 2, 1], lacking=SECOND_RELEASE_LACKS)
+    listed = trials(write(TUNING), tmp_path / "out", TINY)
+    assert listed[0].folder == begun.folder
+    assert {(one.config.data.validation_per_class, one.config.train.frozen_precision) for one in listed} == {
+        (0, "same")
+    }
+    other = trials(write(TUNING + "name: other\n"), tmp_path / "out", TINY)
+    assert {(one.config.data.validation_per_class, *one.config.kept_rules) for one in other} == {("auto",)}
+
+
+@pytest.mark.parametrize(("name", "goal"), [("last", "maximize"), ("eval/task_0", "maximize"), ("loss", "minimize")])
+def test_an_accuracy_without_a_goal_is_maximised(write, name, goal):
+    sweep = load_sweep(write(GRID.replace("avg, goal: maximize", name)))
+    assert sweep.header.metric.goal == server_sweep(sweep, {}, [])["metric"].get("goal", "minimize") == goal
+
+
+def test_a_trial_whose_data_has_changed_gets_a_new_folder(write, tmp_path, tiny_run):
+    first, second, *_ = trials(write(GRID), tmp_path / "out", TINY)
+    stand_in(tiny_run, first, [3, 2, 1], dataset={"fingerprint": "other", "content": "other"})
+    stand_in(tiny_run, second, [3, 2, 1])
+    done = cil("sweep", write(GRID), *words(TINY), "--out", tmp_path / "out", "--dry-run")
+    assert re.search(f"lambda2=0.7 +data changed .* {first.folder.name}-2\n", done.stdout), done.stderr
+    assert re.search("lambda2=0 +complete", done.stdout) and "4 trials, 3 to run" in done.stdout
+
+
+def test_trials_on_unseen_data_that_differs_are_not_ranked(write, tmp_path, tiny_run):
+    first, second = trials(write(GRID), tmp_path / "out", TINY, count=2)
+    stand_in(tiny_run, first, [3, 2, 1], dataset={"fingerprint": "other", "content": "other"})
+    stand_in(tiny_run, second, [3, 2, 1])
+    done = cil("sweep", write(GRID), *words(TINY), "--out", tmp_path / "out", "--count=2", "--no-check-data")
+    assert "0 to run" in done.stdout and "Best" not in done.stdout and "not ranked" in done.stderr
 
 
 def test_slots_get_gpus_of_their_own(monkeypatch):
@@ -289,7 +333,7 @@ def test_slots_get_gpus_of_their_own(monkeypatch):
 
 
 def test_the_server_gets_numbers_and_no_parameter_that_the_command_line_fixes(write, tmp_path):
-    source = write(GRID.replace("grid", "bayes").replace("values: [0.7, 0]", "min: 1e-5, max: 1.0"))
+    source = write(TUNING.replace("grid", "bayes").replace("values: [0.7, 0]", "min: 1e-5, max: 1.0"))
     arguments = _trial_arguments(source, ["preset=custom"], tmp_path, 1, True, {"setup": ["a b", "c"], "nodes": 2})
     sent = server_sweep(load_sweep(source), {"preset": "custom"}, arguments)
     assert sent["parameters"] == {"method.lambda1": {"values": [0.9, 0.1]}, "method.lambda2": {"min": 1e-5, "max": 1.0}}
@@ -302,10 +346,11 @@ def test_a_trial_reads_what_the_agent_passes(write, tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_SWEEP_PARAM_PATH", str(tmp_path / "asked.yaml"))
     sweep, repeated = load_sweep(write(GRID)), ["preset=demo", "method.aux=True", "train={'lr': 1e-05}"]
     expected = load_config("demo", {"method.aux": True, "train.lr": 1e-5, "seed": 3, "wandb.group": "sweep"})
+    expected = expected.changed("data", validation_per_class="auto")
     for passed in ([], repeated, [f"--{word}" for word in repeated]):
-        assert asked_trial(sweep, ["seed=3", *passed], tmp_path).config == expected
+        assert asked_trial(sweep, ["seed=3", *passed], tmp_path, Preflight()).config == expected
     with pytest.raises(InputError, match=r"changes train\.lr"):
-        asked_trial(sweep, ["train.lr=0.5"], tmp_path)
+        asked_trial(sweep, ["train.lr=0.5"], tmp_path, Preflight())
 
 
 @pytest.mark.parametrize("prefix", [None, "--", ""])
@@ -314,8 +359,8 @@ def test_a_resumed_trial_is_the_same_trial(write, tmp_path, monkeypatch, prefix)
     sweep, point = load_sweep(write(GRID)), {"preset": "demo", "method.lambda1": 1e-5}
     own, run = ["method.lambda2=0.5", "seed=3", "train.epochs=7"], {"run_id": "trial1"}
     hand_out(run | {"args": {key: {"value": value} for key, value in point.items()}}, tmp_path, monkeypatch)
-    first = asked_trial(sweep, own, tmp_path)
+    first = asked_trial(sweep, own, tmp_path, Preflight())
     whole = {"_wandb": {"cli_version": "0.32.0", "m": [{"1": "step"}]}} | flatten(first.config.as_dict())
     hand_out(run | {"args": {key: {"value": value} for key, value in whole.items()}}, tmp_path, monkeypatch)
     passed = [] if prefix is None else [f"{prefix}{key}={value}" for key, value in whole.items()]
-    assert asked_trial(sweep, [*own, *passed], tmp_path) == first
+    assert asked_trial(sweep, [*own, *passed], tmp_path, Preflight()) == first
