@@ -190,14 +190,31 @@ def run_tiny(out, overrides=None, ranks=1, preset="demo", page=False):
     return start_tiny(out, overrides, ranks, preset, page).results()[0]
 
 
-def _main(arguments, environment, directory, folder):
-    _enter(environment, directory)
-    for number, name in (1, "stdout"), (2, "stderr"):
-        os.dup2(os.open(Path(folder, name), os.O_WRONLY | os.O_CREAT), number)
-    sys.argv = ["cil", *arguments]
+def _become_cil(arguments, environment, directory):
     from launchers.cli import main
 
+    _enter(environment, directory)
+    sys.argv = ["cil", *arguments]
     main()
+
+
+def _main(arguments, environment, directory, folder=None):
+    from tests.spares import keep_spares
+
+    for number, name in (1, "stdout"), (2, "stderr"):
+        if folder:
+            os.dup2(os.open(Path(folder, name), os.O_WRONLY | os.O_CREAT), number)
+    words = {argument.partition("=")[0] for argument in arguments}
+    if words & {"sweep", "--nproc"} and "--dry-run" not in words:
+        keep_spares(_become_cil)
+    _become_cil(arguments, environment, directory)
+
+
+def start_cil(*arguments):
+    """`cil` in the background: a `multiprocessing.Process`."""
+    process = FORKS.Process(target=_main, args=(list(map(str, arguments)), dict(os.environ), Path.cwd()))
+    process.start()
+    return process
 
 
 def cil(*arguments, timeout=300):
