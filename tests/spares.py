@@ -1,6 +1,6 @@
 """Spare processes, for a `cil` that starts others: a sweep's trials, and the ranks of `--nproc`.
 
-A new Python takes seven seconds to import what a run needs. A spare is forked before the command begins, and has it all.
+A new Python takes seven seconds to import what a run needs. A spare is forked as the command begins, and has it all.
 It is the command's own child, so signals and exit statuses are real. Tests that start `cil_command` themselves, and
 those with SLURM or W&B's agent, use no spares.
 """
