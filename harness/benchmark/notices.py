@@ -7,8 +7,7 @@ from typing import Any
 from harness.benchmark.orders import class_order, imagenet100_of, means_names
 from harness.benchmark.protocol import Benchmark
 from harness.config import Config
-from harness.config.advice import starting_recipe
-from harness.config.large_batch import large_batch_cautions
+from harness.config.advice import large_batch_cautions, starting_recipe
 from harness.config.recipes import recipe
 from sharding.errors import InputError, some
 from sharding.sources.splits import held_out_names

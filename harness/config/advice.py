@@ -1,5 +1,6 @@
 """Settings that are allowed, but are probably not what the user meant."""
 
+from harness.config.files import shipped, shipped_names
 from harness.config.recipes import method_class
 from harness.config.resolve import load_config
 from harness.config.schema import Config
@@ -34,3 +35,14 @@ def stranded_milestones(config: Config) -> list[str]:
                 f"{meant.epochs}. To move them with it, add stages.{name}.milestones=[{moved}]."
             )
     return found
+
+
+def large_batch_cautions(preset: str) -> list[str]:
+    """What must be said beside any result of a preset with a larger global batch."""
+    batch_size = shipped("protocols", preset).get("global_batch") if preset in shipped_names("protocols") else None
+    if batch_size is None:
+        return []
+    return [
+        f"{preset} scales the recipe to a global batch of {int(batch_size):,}, so it is another experiment than the "
+        "published one. Its rate and warm-up follow a rule of thumb, and have never been trained at full size."
+    ]

@@ -1,16 +1,18 @@
 """The shipped protocols and methods, as layers of settings."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from harness.config.files import flatten, shipped, shipped_names
-from harness.config.large_batch import at_batch_size
+from harness.config.files import Settings, flatten, shipped, shipped_names
 from harness.config.plugins import load_object
-from harness.config.schema import MethodSettings
+from harness.config.schema import MethodSettings, Schedule
 from sharding.errors import InputError, suggestion
 
 # What settings need of a method's class. Methods import their settings from here, so `Method` is known by these alone.
 METHOD_ATTRIBUTES = ("Settings", "recipe", "defaults")
+LEAST_WARMUP = 5  # epochs, at a larger batch
 
 
 @dataclass(frozen=True)
@@ -63,10 +65,34 @@ def recipe(preset: str, method: str) -> Recipe:
     defaults = flatten(found.defaults) if ":" in method else {}
     layers.append(defaults)
     if batch_size := _inherited(protocols, "global_batch"):
-        layers.append(at_batch_size(layers, int(batch_size)))
+        layers.append(_at_batch_size(layers, int(batch_size)))
     assumed = any(tag in _inherited(methods, "assumed", []) for tag in tags)
     untrained = any(tag in _inherited(methods, "untrained", []) for tag in tags)
     is_for_pretrained = "fallback" in methods[0]
     fixed_lengths = _inherited(protocols, "fixed_lengths", False)
     is_published = fixed_lengths and "mini" not in tags
     return Recipe(found.Settings, layers, defaults, assumed, untrained, is_for_pretrained, fixed_lengths, is_published)
+
+
+def _at_batch_size(layers: Iterable[Settings], batch_size: int) -> Settings:
+    """The layer that takes a recipe's main stage to a larger global batch, for many nodes.
+
+    Its other stages stay as they are. The rate grows with the batch for SGD, and with its square root for Adam and
+    Muon. The warm-up is twice as long.
+    """
+    settings = {key: value for layer in layers for key, value in layer.items()}
+
+    def section(prefix: str) -> Settings:
+        return {key: settings[f"{prefix}.{key}"] for key in Schedule.model_fields if f"{prefix}.{key}" in settings}
+
+    stages = {f"stages.{key.split('.')[1]}" for key in settings if key.startswith("stages.")}
+    layer: Settings = {}
+    for prefix in ("train", *sorted(stages)):
+        own = Schedule(**section("train") | section(prefix))
+        values = {"batch_size": own.batch_size, "lr": own.lr, "warmup": own.warmup}
+        if prefix in ("train", "stages.first"):
+            growth = batch_size / own.batch_size
+            lr = own.lr * (growth if own.optimizer == "sgd" else math.sqrt(growth))
+            values = {"batch_size": batch_size, "lr": round(lr, 8), "warmup": max(LEAST_WARMUP, 2 * own.warmup)}
+        layer |= {f"{prefix}.{key}": str(value) for key, value in values.items()}
+    return layer

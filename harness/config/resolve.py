@@ -11,7 +11,6 @@ import numpy as np
 from harness.config import hub, plugins, pycil, short_stages
 from harness.config.files import Settings, dotted, flatten, read_yaml, shipped_names, validated
 from harness.config.fine_tuning import fine_tuning
-from harness.config.objects import reference_to
 from harness.config.own_code import fall_back_on
 from harness.config.pretrained import INPUT_KEYS, own_inputs
 from harness.config.recipes import Recipe, method_class, recipe
@@ -152,7 +151,9 @@ def _text(value: Any) -> Any:
 
 def _layer(settings: Mapping[str, Any]) -> Settings:
     given = dotted(settings)
-    given |= {key: reference_to(value) for key, value in given.items() if key.endswith(CODE_KEYS) and callable(value)}
+    given |= {
+        key: plugins.reference_to(value) for key, value in given.items() if key.endswith(CODE_KEYS) and callable(value)
+    }
     flat = {key: _text(value) for key, value in given.items()}
     if isinstance(flat.get("model.backbone"), str):
         flat["model.backbone"] = hub.full_name(flat["model.backbone"])

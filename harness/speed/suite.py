@@ -9,8 +9,8 @@ import torch
 
 from harness.benchmark.protocol import Benchmark
 from harness.config import Config, load_config
+from harness.config.advice import large_batch_cautions
 from harness.config.files import shipped_names
-from harness.config.large_batch import large_batch_cautions
 from harness.speed import workload
 from harness.speed.measured import describe_devices, remember_speed
 from harness.speed.meters import matrix_product_ceiling, ratio_spread

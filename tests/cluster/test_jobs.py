@@ -152,6 +152,10 @@ def test_each_way_of_asking_gives_every_rank_a_gpu(tmp_path, pace, options, seen
 def test_a_job_discards_its_folders_run_and_builds_on_another(tmp_path, pace, uninterrupted):
     out = shutil.copytree(uninterrupted, tmp_path / "run")
     options = ("--wait", "--nodes=1", "--overwrite", f"--from={uninterrupted}", f"method={METHOD_FILE}:Paced")
+    (tmp_path / "file").touch()
+    refused = cil(*arguments(out, pace, *options, "method.view_bank=2", f"engine.bank_dir={tmp_path}/file/bank"))
+    assert (refused.returncode, "Submitted job" in refused.stdout) == (2, True), refused.stdout + refused.stderr
+    assert (read_results(out), logged(out)) == (read_results(uninterrupted), logged(uninterrupted))
     done = cil(*arguments(out, pace, *options))
     assert done.returncode == 0, done.stdout + done.stderr
     assert_same_run(out, uninterrupted)
