@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from harness.analysis.suite import Analysis
-from harness.config import Config, differences, load_config
-from harness.config.pretrained import stored_in
+from harness.config import Config, differences
 from harness.process import borrowed_gpus, borrowed_process
-from harness.storage.folder import read_config, recorded_results
+from harness.storage.folder import recorded_results
 from harness.storage.identity import check_same_data
 from harness.storage.images import benchmark_of
 from harness.storage.writer import RunWriter
+from harness.trained.loading import config_with, opened
 from harness.training.bank import bank_folder, check_room
 from harness.training.control import Control
 from harness.training.executor import Executor
@@ -20,9 +20,8 @@ from harness.training.runtime import start_runtime
 from sharding.errors import InputError
 
 
-def _config(folder: Path, overrides: Mapping[str, Any]) -> Config:
-    stored = read_config(folder)
-    config = load_config(folder / "config.yaml", overrides) if overrides else stored
+def _config(folder: Path, overrides: Mapping[str, Any], trust_code: bool) -> Config:
+    stored, config = config_with(folder, {}, trust_code), config_with(folder, overrides, trust_code)
     if changed := differences(stored, config):
         raise InputError(
             f"An analysis cannot change {', '.join(changed)}: that would be another experiment. "
@@ -31,10 +30,12 @@ def _config(folder: Path, overrides: Mapping[str, Any]) -> Config:
     return config.changed("train", frozen_precision="same")  # a probe measures the features that the model uses
 
 
-def analyze(folder: Path, overrides: Mapping[str, Any], reference: bool, epochs: int) -> dict[str, Any]:
+def analyze(
+    folder: Path, overrides: Mapping[str, Any], reference: bool, epochs: int, trust_code: bool = False
+) -> dict[str, Any]:
     """Write the folder's `analysis.json`, and return it. Under `torchrun`, call it on every rank."""
-    with borrowed_process(), stored_in(folder), ExitStack() as stack:
-        config = _config(folder, overrides)
+    with borrowed_process(), opened(folder, trust_code), ExitStack() as stack:
+        config = _config(folder, overrides, trust_code)
         stack.enter_context(borrowed_gpus(config.engine.device))
         control = Control(start_runtime(config))
         with control.together():
@@ -48,7 +49,7 @@ def analyze(folder: Path, overrides: Mapping[str, Any], reference: bool, epochs:
             check_same_data(folder, benchmark.dataset)
             check_room(bank_folder(config.engine.bank_dir), 0)
             executor = stack.enter_context(closing(Executor(config, benchmark, control)))
-        analysis = Analysis(executor, folder, results, epochs, reference).run()
+        analysis = Analysis(executor, folder, results, epochs, reference, trust_code).run()
         if writer and analysis["fwt"] is not None and results["status"] == "complete":
             writer.write_results(results | {"fwt": analysis["fwt"]})
     return analysis

@@ -25,7 +25,10 @@ ON_FEATURES = ("feature_norms", "plasticity", "tsne", "representation")
 
 
 class Analysis:
-    def __init__(self, executor: Executor, folder: Path, results: dict[str, Any], epochs: int, reference: bool) -> None:
+    def __init__(
+        self, executor: Executor, folder: Path, results: dict[str, Any], epochs: int, reference: bool, trust_code: bool
+    ) -> None:
+        self.trust_code = trust_code
         self.executor, self.folder, self.epochs, self.with_reference = executor, folder, epochs, reference
         self.matrix, self.first = results["accuracy_matrix"], executor.runtime.rank == 0
         self.tasks = executor.benchmark.tasks[: len(self.matrix)]
@@ -43,7 +46,7 @@ class Analysis:
         for task in self.tasks:
             self._say(f"task {task.index + 1}/{len(self.tasks)}")
             with self.executor.control.together():
-                method, checkpoint = load_method(self.folder, task.index)
+                method, checkpoint = load_method(self.folder, task.index, self.trust_code)
             method.to(self.executor.runtime.device).eval()
             self.executor.prefetch(task, memory, with_past=True)
             confusions.append(observations.task_confusion(self.executor, method))

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,11 @@ import numpy as np
 
 from harness.config import hub, plugins, pycil, short_stages
 from harness.config.files import Settings, dotted, flatten, read_yaml, shipped_names, validated
-from harness.config.fine_tuning import fine_tuning
 from harness.config.own_code import fall_back_on
-from harness.config.pretrained import INPUT_KEYS, own_inputs
+from harness.config.pretrained import INPUT_KEYS, own_inputs, with_full_names
+from harness.config.rates import converted_rates, fine_tuning, is_rate
 from harness.config.recipes import Recipe, method_class, recipe
-from harness.config.schema import FORMAT, Config, MethodSettings, RecordedSettings, Schedule, Section
+from harness.config.schema import FORMAT, Config, MethodSettings, Model, RecordedSettings, Schedule, Section
 from sharding.errors import InputError, suggestion
 from sharding.files.records import require_format
 
@@ -51,7 +52,8 @@ def load_config(
     Without `scale_defaults`, `train.epochs` in a class's `defaults` changes that key alone, as some stored runs need.
     """
     source, given = str(source), _layer(overrides or {})
-    written = _source_layer(source, given.get("method.name"))
+    written, sgd_rates = _source_layer(source, given.get("method.name"))
+    written, given = with_full_names(written, given)
     choice = {"preset": "custom", "method.name": "der-contrastive"} | written
     chosen = choice | given
     backbones = [layer["model.backbone"] for layer in (written, chosen) if layer.get("model.backbone")]
@@ -64,11 +66,17 @@ def load_config(
     found = recipe(str(chosen["preset"]), str(chosen["method.name"]))
     settings: Settings = {}
     epochs = found.defaults.get("train.epochs") if scale_defaults else None
+    model = _model([*found.layers, written, given])
+    rates = _Rates(hub.is_pretrained(model.backbone))
     for layer in found.layers:
-        is_scaled = epochs is not None and layer is found.defaults
-        _apply(settings, {key: value for key, value in layer.items() if not (is_scaled and key == "train.epochs")})
-    if hub.is_pretrained(backbone := str((settings | written | given).get("model.backbone"))):
-        settings |= _for_backbone(backbone, settings, found, found.defaults | written | given)
+        if layer is found.defaults:
+            rates.apply(settings, {key: value for key, value in layer.items() if key != "train.epochs" or not epochs})
+        else:
+            _apply(settings, layer)
+    settings |= sgd_rates
+    rates.unconverted |= sgd_rates
+    if hub.is_pretrained(model.backbone):
+        settings |= _for_backbone(model, settings, found, found.defaults | written | given)
     stages = {key.split(".")[1] for key in settings if key.startswith("stages.")} | {"first"}
     full_length = _schedules(settings).train.epochs
     if epochs is not None:
@@ -81,7 +89,7 @@ def load_config(
             settings |= _scaled_schedules(settings, layer["train.epochs"])
         if "format" not in layer:  # a run's config.yaml sets everything, and says itself which stages are short
             settings |= short_stages.yielding_to(layer, settings)
-        _apply(settings, layer)
+        rates.apply(settings, layer)
     schedules = _schedules(settings)
     if unknown := [name for name in schedules.train.short_stages if name not in stages - {"first"} | {"train"}]:
         raise InputError(f"train.short_stages names {unknown[0]!r}, which is not among this recipe's `stages`.")
@@ -92,15 +100,45 @@ def load_config(
         settings.setdefault("train.frozen_precision", "auto")
         if not (found.is_published and at_full_size):
             settings.setdefault("train.classifier_views", "auto")
-    return _validate(_located(settings | {key: chosen[key] for key in ("preset", "method.name")}))
+    config = _validate(_located(settings | {key: chosen[key] for key in ("preset", "method.name")}))
+    config._unconverted_rates = {key: rate for key, rate in rates.unconverted.items() if settings[key] != rate}
+    return config
 
 
-def _for_backbone(backbone: str, settings: Settings, found: Recipe, own: Settings) -> Settings:
-    """What a pretrained backbone changes in the preset's and the recipe's `settings`. The user's `own` keys win."""
-    changed = {} if own.keys() >= set(INPUT_KEYS) else own_inputs(backbone)
+@dataclass
+class _Rates:
+    """Applies the user's layers. Where one changes an optimiser, the rates that were meant for the old one follow."""
+
+    is_pretrained: bool
+    chosen: set[str] = field(default_factory=set)  # given without an optimiser, and so meant for any
+    unconverted: Settings = field(default_factory=dict)  # what each converted key was; None if it was not set
+
+    def apply(self, settings: Settings, layer: Settings) -> None:
+        before, own = dict(settings), {key for key in layer if is_rate(key) or key == "train.short_lr"}
+        _apply(settings, layer)
+        self.unconverted = {key: rate for key, rate in self.unconverted.items() if key not in own}
+        if not any(key.endswith((".optimizer", ".muon_rest")) for key in layer):
+            self.chosen |= own
+        elif "format" not in layer:  # a run's config.yaml has all its rates
+            converted = converted_rates(_schedules(before), _schedules(settings), self.chosen | own, self.is_pretrained)
+            self.unconverted = {key: settings.get(key) for key in converted} | self.unconverted
+            settings |= converted
+
+
+def _model(layers: list[Settings]) -> Model:
+    """Just the backbone and its weights."""
+    keys = {
+        key: layer[f"model.{key}"] for layer in layers for key in ("backbone", "weights") if f"model.{key}" in layer
+    }
+    return validated(Model, keys, name="model.{}".format)
+
+
+def _for_backbone(model: Model, settings: Settings, found: Recipe, own: Settings) -> Settings:
+    """What a pretrained backbone changes in the preset's and the recipe's `settings`. `own` is the user's keys."""
+    changed = {} if own.keys() >= set(INPUT_KEYS) else own_inputs(model, own)
     if not found.is_for_pretrained:
         changed = changed | fine_tuning(_schedules(settings))
-    return {key: value for key, value in changed.items() if key not in own}
+    return {key: value for key, value in changed.items() if key not in found.defaults}
 
 
 def experiment_settings(config: Config) -> Settings:
@@ -126,7 +164,8 @@ def placeless(name: Any) -> Any:
 def compared_settings(config: Config) -> Settings:
     """`experiment_settings`, the same wherever the user's files lie."""
     settings = experiment_settings(config)
-    return settings | {key: placeless(value) for key, value in settings.items() if key.endswith(CODE_KEYS)}
+    files = (*CODE_KEYS, "model.weights")
+    return settings | {key: placeless(value) for key, value in settings.items() if key.endswith(files)}
 
 
 def differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
@@ -155,25 +194,27 @@ def _layer(settings: Mapping[str, Any]) -> Settings:
         key: plugins.reference_to(value) for key, value in given.items() if key.endswith(CODE_KEYS) and callable(value)
     }
     flat = {key: _text(value) for key, value in given.items()}
-    if isinstance(flat.get("model.backbone"), str):
-        flat["model.backbone"] = hub.full_name(flat["model.backbone"])
     # A section whose lines are all commented out reads as null.
     return {key: value for key, value in flat.items() if value is not None or key not in Config.model_fields}
 
 
-def _source_layer(source: str, method: str | None) -> Settings:
+def _source_layer(source: str, method: str | None) -> tuple[Settings, Settings]:
+    """Its settings, and apart from them the rates of a PyCIL file, which are SGD's as a recipe's are."""
     path = Path(source).expanduser()
     if source in shipped_names("protocols") or not (path.suffix or path.is_file()):
-        return {"preset": source}
+        return {"preset": source}, {}
     fall_back_on(path.parent)  # it may be a run's config.yaml
     translation = pycil.translate(path, method)
     layer = _layer(translation.settings if translation else read_yaml(path))
+    if translation and translation.toolbox == "PyCIL":
+        rates = {key: layer.pop(key) for key in list(layer) if is_rate(key)}
+        return layer, rates
     if "format" not in layer:
-        return layer
+        return layer, {}
     is_a_runs, layer = path.name == "config.yaml" or "kept_rules" not in layer, with_rules(layer)
     if is_a_runs and isinstance(layer["kept_rules"], list):
         layer["kept_rules"] = [rule for rule in layer["kept_rules"] if rule not in FAULTS]
-    return layer
+    return layer, {}
 
 
 def _schedules(settings: Settings) -> Config:
@@ -202,7 +243,8 @@ def _own_settings(config: Config) -> Settings:
     epochs = {"train.epochs": config.train.epochs}
     method = {"method": config.method.name}
     backbone = {"model.backbone": config.model.backbone} if hub.is_pretrained(config.model.backbone) else {}
-    usual = flatten(load_config(config.preset, method | epochs | backbone).as_dict())
+    backbone |= {"model.weights": config.model.weights} if config.model.weights else {}
+    usual = flatten(load_config(config.preset, method | epochs | backbone).as_dict()) | {"model.weights": None}
     usual["model.backbone"] = load_config(config.preset, method).model.backbone
     own = {key: value for key, value in flatten(config.as_dict()).items() if usual.get(key) != value}
     own = {key: value for key, value in own.items() if not key.startswith(OF_THE_RECIPE)}
@@ -253,9 +295,9 @@ def _absolute(address: str) -> str:
 def _check_keys(layer: Settings, method: type[MethodSettings], stages: set[str]) -> None:
     known = ["format", "kept_rules", "preset", "seed", *(f"method.{key}" for key in method.model_fields)]
     known += [f"stages.{stage}.{key}" for stage in sorted(stages) for key in Schedule.model_fields]
-    for name, field in Config.model_fields.items():
-        if isinstance(field.default, Section) and name != "method":
-            known += [f"{name}.{key}" for key in type(field.default).model_fields]
+    for name, section in Config.model_fields.items():
+        if isinstance(section.default, Section) and name != "method":
+            known += [f"{name}.{key}" for key in type(section.default).model_fields]
     for key in layer:
         if key not in known:
             raise InputError(f"Unknown key {key!r}. {_key_suggestion(key, known)}")

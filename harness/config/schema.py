@@ -79,6 +79,7 @@ class Data(Section):
 
 class Augment(Section):
     crop: Literal["pad", "random"] = "pad"
+    smallest_crop: Annotated[float, Field(gt=0, le=1), ADDED] = 0.08  # of the area, in a random crop
     padding: Annotated[int, Field(ge=0, le=64)] = 4
     flip: bool = True
     brightness: Share = 0
@@ -131,12 +132,22 @@ class Protocol(Section):
 
 class Model(Section):
     backbone: str = "resnet"
+    weights: Annotated[str | None, ADDED] = None
     lr_factor: Annotated[float, Field(gt=0, le=1), ADDED] = 0.001  # of a stage's rate, for pretrained weights
     width: Annotated[int, Field(ge=1, le=512)] = 64
     blocks: Annotated[int, Field(ge=1, le=64)] | None = None
     stem: Literal["auto", "cifar", "cifar-strided", "imagenet", "imagenet-3x3"] = "auto"
     zero_init: bool = True
     batch_norm: Literal["global", "per-rank"] = "global"
+
+    @model_validator(mode="after")
+    def _weights_have_an_architecture(self) -> Self:
+        if self.weights and not is_pretrained(self.backbone):
+            raise ValueError(
+                f"model.weights needs one of timm's architectures, such as model.backbone=resnet50 or "
+                f"vit_base_patch16_224, which {self.backbone} is not"
+            )
+        return self
 
 
 class MethodSettings(Section):
@@ -249,6 +260,7 @@ class Config(Section):
     engine: Engine = Engine()
     checkpoint: Checkpoint = Checkpoint()
     wandb: Wandb = Wandb()
+    _unconverted_rates: dict[str, Any] = {}  # those that `load_config` has changed for another optimiser, as they were
 
     @model_validator(mode="after")
     def _cutout_fits(self) -> Self:

@@ -16,6 +16,7 @@ from typing import Any
 import yaml
 
 from harness.config.files import dotted, flatten, read_yaml, validated
+from harness.config.rates import RATES
 from harness.config.recipes import recipe
 from harness.config.resolve import load_config, resolved_config
 from harness.config.schema import Config, RecordedSettings
@@ -52,6 +53,8 @@ def runnable(config: Config) -> Config:
 
 def as_started(config: Config, started: Config) -> Config:
     """`config` for going on with what `started` began."""
+    if "scored-copies" in started.kept_rules:  # as every run of a release does
+        config = _with_unconverted_rates(config)
     if "min_steps" not in config.train.model_fields_set and started.is_from_first_release:
         config = _unscaled(config).changed("train", min_steps=0)
     return with_frozen_path_of(config, started).model_copy(update={"kept_rules": started.kept_rules})
@@ -64,6 +67,16 @@ def with_frozen_path_of(config: Config, started: Config) -> Config:
     keys = [key for key in ("frozen_precision", "classifier_views") if getattr(config.train, key) == "auto"]
     config = config.changed("train", **{key: getattr(started.train, key) for key in keys})
     return config.model_copy(update={"kept_rules": list(dict.fromkeys([*config.kept_rules, "float-frozen"]))})
+
+
+def _with_unconverted_rates(config: Config) -> Config:
+    """In the releases, a rate stayed as it was when another optimiser took over."""
+    if not (rates := config._unconverted_rates):
+        return config
+    settings = {key: value for key, value in flatten(config.as_dict()).items() if key.startswith(("train.", "stages."))}
+    then = resolved_config({key: value for key, value in (settings | rates).items() if value is not None})
+    own = {key: getattr(then.train, key) for key in (*RATES, "short_lr")}
+    return config.changed("train", **own).model_copy(update={"stages": then.stages})
 
 
 def _unscaled(config: Config) -> Config:

@@ -9,7 +9,9 @@ def training_crop(config: Config) -> Crop:
     own, size = config.augment, config.data.image_size
     if own.supcon:
         return Crop("random", size, area=(0.2, 1.0), interpolation=own.interpolation)
-    return Crop("whole" if own.crop == "pad" else "random", size, interpolation=own.interpolation)
+    return Crop(
+        "whole" if own.crop == "pad" else "random", size, (own.smallest_crop, 1.0), interpolation=own.interpolation
+    )
 
 
 def evaluation_crop(config: Config) -> Crop:

@@ -63,7 +63,7 @@ def chosen_stem(config: Config) -> str:
 def build_extractor(config: Config) -> Extractor:
     model, size = config.model, config.data.image_size
     if is_pretrained(model.backbone):
-        return build_pretrained(source_of(model.backbone), size)
+        return build_pretrained(source_of(model), size)
     if model.backbone not in OWN:
         module = load_object(model.backbone)() if ":" in model.backbone else _torchvision(model.backbone)
         if not isinstance(module, nn.Module):
@@ -98,7 +98,7 @@ def fixed_backbone(config: Config) -> Extractor:
         )
     backbone = build_extractor(config)
     if isinstance(backbone, Pretrained):
-        backbone.identity = identity_of(source_of(name), config.data.image_size)
+        backbone.identity = identity_of(source_of(config.model), config.data.image_size)
     return freeze(backbone)
 
 

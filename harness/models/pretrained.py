@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from harness.config.pretrained import Source
-from harness.models import transformers_vit
+from harness.models import from_transformers
 from harness.models.network import Extractor
+from harness.models.weight_files import read_tensors, with_head_of
 from sharding.errors import InputError
 from sharding.files.notes import digest
 
@@ -45,16 +46,20 @@ def identity_of(source: Source, image_size: int) -> str:
 
 @functools.lru_cache(maxsize=1)  # a run builds its method for the forecast, for training and for the audit
 def _loaded(source: Source, image_size: int) -> Pretrained:
-    weights = None if source.stored else source.weights()
+    files = [] if source.stored else source.files()
     try:
-        build = _of_timm if "pretrained_cfg" in source.architecture else transformers_vit.build
-        extractor = Pretrained(build(source.architecture, image_size, weights), image_size)
+        if "pretrained_cfg" in source.architecture:
+            module = _of_timm(source, image_size, files)
+        else:
+            module = from_transformers.build(source.architecture, image_size, read_tensors(files) if files else None)
+        extractor = Pretrained(module, image_size)
         if source.stored:
             extractor.load_state_dict(_stored_state(source.stored))
     except Exception as error:
+        cause = f"its config.json or weights lack {error}" if isinstance(error, KeyError) else str(error)
         raise InputError(
             f"model.backbone={source.name} cannot be built for data.image_size={image_size} from "
-            f"{source.stored or weights}: {' '.join(str(error).split())[:300]}"
+            f"{source.stored or files[0]}: {' '.join(cause.split())[:400]}"
         ) from None
     return extractor
 
@@ -67,15 +72,28 @@ def _stored_state(path: Path) -> dict[str, Tensor]:
     return safetensors.torch.load(content)
 
 
-def _of_timm(architecture: dict[str, Any], image_size: int, weights: Path | None) -> nn.Module:
+def _of_timm(source: Source, image_size: int, files: list[Path]) -> nn.Module:
     import timm
 
+    architecture = source.architecture
     own = {key: value for key, value in architecture["pretrained_cfg"].items() if key not in ("url", "hf_hub_id")}
-    own |= {"input_size": (3, image_size, image_size), "file": weights and str(weights), "custom_load": False}
+    own |= {"input_size": (3, image_size, image_size), "custom_load": False}
     # With its own number of classes. With any other, timm would let missing weights pass.
     own["num_classes"] = architecture.get("num_classes", own.get("num_classes", 1000))
     arguments = dict(architecture.get("model_args") or {})
     arguments |= {"img_size": image_size} if "img_size" in arguments else {}
-    module: Any = timm.create_model(architecture["architecture"], weights is not None, own, **arguments)
+
+    def create(**weights: Any) -> Any:
+        return timm.create_model(architecture["architecture"], bool(weights), own | weights, **arguments)
+
+    if not files:
+        module = create()
+    elif source.is_local or len(files) > 1:
+        blank = create()
+        whole = blank.state_dict()
+        blank.reset_classifier(0)
+        module = create(state_dict=with_head_of(whole, blank.state_dict(), read_tensors(files)), label_offset=0)
+    else:  # as it was published, which may be in a layout that only timm knows
+        module = create(file=str(files[0]))
     module.reset_classifier(0)
     return module

@@ -12,12 +12,11 @@ from harness.storage.checkpoints import Checkpoints
 
 def backbone_summary(config: Config) -> dict[str, Any] | None:
     """Its name, revision and hash. This fetches the weights, unless they are at hand."""
-    return source_of(config.model.backbone).summary() if is_pretrained(config.model.backbone) else None
+    return source_of(config.model).summary() if is_pretrained(config.model.backbone) else None
 
 
 def store_backbone(folder: Path, config: Config) -> None:
     """A method that freezes it as it is gets the very same file, which is named by its content."""
-    name = config.model.backbone
-    if is_pretrained(name) and not (source := source_of(name)).stored:
+    if is_pretrained(config.model.backbone) and not (source := source_of(config.model)).stored:
         file = Checkpoints(folder / "checkpoints").write_frozen(build_extractor(config))
         BACKBONE.write(folder, source.summary() | {"architecture": source.architecture, "file": file})

@@ -17,7 +17,7 @@ from harness.benchmark.stored import rows_of
 from harness.config import Config, resolve
 from harness.config.hub import is_pretrained
 from harness.config.plugins import source_hashes
-from harness.config.pretrained import published, source_of
+from harness.config.pretrained import current_source
 from harness.config.stored import as_started
 from harness.storage.entries import Damaged
 from harness.storage.folder import Results, check_own_files, has_begun, read_config, recorded_results, run_in
@@ -71,11 +71,19 @@ class Data:
         return True
 
 
+@dataclass(frozen=True)
+class Weights:
+    """A pretrained backbone's."""
+
+    sha256: str
+    settings: str | None  # the hash of a folder's config.json and image processor. The releases recorded none.
+
+
 @dataclass(frozen=True, eq=False)
 class Identity:
     config: Config
     data: Data | None
-    weights: str | None  # the SHA-256 of a pretrained backbone's
+    weights: Weights | None
     # By the name of the file and class, the hash of each piece of the user's code. A plan also has the hash that a
     # release would have recorded for it.
     code: dict[str, tuple[str, ...]]
@@ -96,11 +104,12 @@ def planned_identity(config: Config, dataset: Dataset | None = None) -> Identity
     return Identity(config, data_of(dataset) if dataset else None, _weights(config), code)
 
 
-def _weights(config: Config) -> str | None:
-    """A local folder may hold other weights by now. If it is gone, the run's own copy stands for it."""
-    if not is_pretrained(name := config.model.backbone):
-        return None
-    return (published(name) if Path(name, "config.json").is_file() else source_of(name)).sha256
+def _weights(config: Config) -> Weights | None:
+    return _of_backbone(current_source(config.model).summary()) if is_pretrained(config.model.backbone) else None
+
+
+def _of_backbone(summary: dict[str, Any]) -> Weights:
+    return Weights(summary["sha256"], summary.get("settings_sha256"))
 
 
 def stored_identity(folder: Path, config: Config, results: Results) -> Identity:
@@ -124,7 +133,7 @@ def stored_identity(folder: Path, config: Config, results: Results) -> Identity:
     names = results["class_names"]
     if config.is_from_first_release and all(map(str.isdecimal, names)) and sorted(names) != sorted(names, key=int):
         inherited["class order"] = "as text"
-    weights = (results.get("backbone") or {}).get("sha256")
+    weights = _of_backbone(results["backbone"]) if results.get("backbone") else None
     return Identity(config, data, weights, code, inherited, results.get("copies", {}).get("left_out", 0))
 
 
@@ -136,11 +145,14 @@ def identity_in(folder: Path) -> Identity | None:
 
 def differences(old: Identity, new: Identity) -> dict[str, str]:
     """What keeps the plan `new` from being the run `old`: a phrase for each config key, and each of `PARTS`."""
-    found = {key: f"{was} -> {now}" for key, (was, now) in resolve.differences(old.config, new.config).items()}
+    found = {key: f"{was} -> {became}" for key, (was, became) in resolve.differences(old.config, new.config).items()}
     if old.data and new.data and not old.data.is_same(new.data):
         found["data"] = "its images or labels differ"
-    if old.weights and new.weights and old.weights != new.weights:
-        found["weights"] = f"their SHA-256 begins with {new.weights[:12]}, and was {old.weights[:12]}"
+    if (then := old.weights) and (now := new.weights):
+        if then.sha256 != now.sha256:
+            found["weights"] = f"their SHA-256 begins with {now.sha256[:12]}, and was {then.sha256[:12]}"
+        elif then.settings and now.settings and then.settings != now.settings:
+            found["weights"] = "its config.json or its image processor's settings have changed"
     if edited := [name for name, [own, *_] in old.code.items() if new.code.get(name) and own not in new.code[name]]:
         found["code"] = f"{edited[0].rpartition(':')[0]} has changed"
     return found
@@ -162,13 +174,20 @@ def named_parts(runs: Sequence[Identity]) -> list[dict[str, str | None]]:
     return [
         {
             "data": names.get(run),
-            "weights": run.weights and run.weights[:8],
+            "weights": _name_among(run.weights, runs) if run.weights else None,
             "code": " ".join(own[0][:8] for own in run.code.values() if own) or None,
             "inherited": digest(run.inherited)[:8] if run.inherited else None,
             "copies": "scored" if names.get(run) in with_copies and "scored-copies" in run.config.kept_rules else None,
         }
         for run in runs
     ]
+
+
+def _name_among(weights: Weights, runs: Sequence[Identity]) -> str:
+    known = {run.weights.settings for run in runs if run.weights and run.weights.sha256 == weights.sha256} - {None}
+    return weights.sha256[:8] + (
+        f" with settings {weights.settings[:8]}" if weights.settings and len(known) > 1 else ""
+    )
 
 
 def check_same_experiment(folder: Path, config: Config, dataset: Dataset | None = None) -> None:
@@ -191,7 +210,7 @@ def check_same_experiment(folder: Path, config: Config, dataset: Dataset | None 
         raise _other_data(folder)
     if "weights" in found:
         raise InputError(
-            f"model.backbone={config.model.backbone} has other weights than {folder} was started with: "
+            f"{config.model.weights or config.model.backbone} has other weights than {folder} was started with: "
             f"{found['weights']}. Put those back, or choose another --out."
         )
     is_finished = results["status"] == "complete"

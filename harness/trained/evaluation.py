@@ -22,12 +22,19 @@ from harness.methods.distillation import unit_mean
 from harness.report.formats import Cell, Table, as_csv
 from harness.storage import evaluations
 from harness.storage.entries import Damaged, finals
-from harness.storage.folder import Results, read_config, recorded_results
+from harness.storage.folder import Results, recorded_results
 from harness.storage.identity import check_same_data
 from harness.storage.images import benchmark_of
 from harness.storage.outputs import check_outputs, write_output
-from harness.trained.loading import load_method, trained_range
-from harness.trained.scored_images import OtherImages, eval_config, for_other_data, image_name
+from harness.trained.loading import config_with, load_method, trained_range
+from harness.trained.scored_images import (
+    CHOOSING_KEYS,
+    HOLDING_KEYS,
+    READING_KEYS,
+    OtherImages,
+    for_other_data,
+    image_name,
+)
 from harness.training.control import Control
 from harness.training.executor import Executor
 from harness.training.runtime import start_runtime
@@ -56,13 +63,14 @@ def evaluate(
     task: int | None = None,
     csv: Path | None = None,
     overwrite: bool = False,
+    trust_code: bool = False,
 ) -> dict[str, Any]:
     """Write the evaluation and its predictions, and return the former. Under `torchrun`, call it on every rank."""
-    stored = read_config(folder)
-    config = eval_config(folder, stored, overrides)
+    stored, config = config_with(folder, {}, trust_code), config_with(folder, overrides, trust_code)
+    _check_changes(stored, config)
     control = Control(start_runtime(config))
     with control.together():
-        method, checkpoint = load_method(folder, task)
+        method, checkpoint = load_method(folder, task, trust_code)
         results = recorded_results(folder)
     assert results is not None
     method.to(control.runtime.device).eval()
@@ -77,7 +85,8 @@ def evaluate(
         split = scored.dataset.test_split
         where = f"{sum(map(len, scored.held_out)):,} images of {f'the split {split} of ' if split else ''}"
         where += str(config.data.path)
-        name = f"task{method.task.index}-{digest(scored.dataset.fingerprint, split, *scored.held_out)[:8]}"
+        content = scored.dataset.content or scored.dataset.fingerprint
+        name = f"task{method.task.index}-{digest(content, split, *scored.held_out)[:8]}"
     else:
         scored, name = own, f"task{method.task.index}"
         scored.held_out = scored.held_out[: method.task.index + 1]
@@ -108,6 +117,17 @@ def evaluate(
             except (InputError, RunError) as error:
                 log.warning(f"The report of {folder} will not show this evaluation. {error}")
     return found | {"predictions": str(csv)}
+
+
+def _check_changes(stored: Config, config: Config) -> None:
+    changed, allowed = differences(stored, config), (*CHOOSING_KEYS, *HOLDING_KEYS, *READING_KEYS)
+    if refused := [key for key in changed if key not in allowed]:
+        raise InputError(
+            f"An evaluation cannot change {', '.join(refused)}: the model is trained. It takes data.path, "
+            f"{', '.join(allowed)}, and the keys that say where and how it runs, such as engine.device."
+        )
+    if any(key in changed and changed[key][1] for key in HOLDING_KEYS):
+        raise InputError("Other held-out images would be ones that the model has learned. Give data.path=OTHER.")
 
 
 def _own_benchmark(folder: Path, stored: Config, config: Config, results: Results) -> tuple[Benchmark | None, bool]:

@@ -46,7 +46,13 @@ def _preprocessing(config: Config, value_range: ValueRange | None) -> dict[str, 
     return found
 
 
-def export_model(folder: Path | str, out: Path | None = None, task: int | None = None, overwrite: bool = False) -> Path:
+def export_model(
+    folder: Path | str,
+    out: Path | None = None,
+    task: int | None = None,
+    overwrite: bool = False,
+    trust_code: bool = False,
+) -> Path:
     """Export the model after `task` (from 0), or after the latest one. It computes what `load_model`'s does.
 
     The class names and preprocessing are inside the file, and again beside it with the suffix `.pt2.json`.
@@ -58,7 +64,7 @@ def export_model(folder: Path | str, out: Path | None = None, task: int | None =
         raise InputError(f"The model is one file, so --out should be a file name that ends in .pt2, not {out}.")
     beside = out.with_suffix(".pt2.json")
     check_outputs([out, beside], overwrite)
-    method, _ = load_method(folder, task)
+    method, _ = load_method(folder, task, trust_code)
     model, config = method.model.requires_grad_(False).eval(), method.config
     description = {
         "format": FORMAT,

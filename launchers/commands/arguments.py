@@ -45,12 +45,13 @@ SLURM_OPTIONS: dict[str, tuple[Any, str, str]] = {
 
 
 def given_config(source: str, words: list[str]) -> Config:
-    """The settings of a command line. For a file of PyCIL's, this prints what became of it."""
+    """The settings of a command line. For a file of PyCIL's or PILOT's, this prints what became of it."""
     overrides = parse_overrides(words)
     translation = pycil.translate(Path(source).expanduser(), dotted(overrides).get("method.name"))
+    config = load_config(source, overrides)
     if translation and is_first_rank():
-        print(translation.described(), flush=True)
-    return load_config(source, overrides)
+        print(translation.described(config, dotted(overrides)), flush=True)
+    return config
 
 
 def takes_slurm_options(command: Callable[..., None]) -> Callable[..., None]:

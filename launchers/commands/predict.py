@@ -12,7 +12,7 @@ import typer
 from harness.storage.outputs import check_outputs, write_output
 from harness.terminal import print_data, printable
 from launchers.commands.outputs import Overwrite, offering_overwrite
-from launchers.commands.trained import AfterTask, Folder
+from launchers.commands.trained import AfterTask, Folder, TrustCode
 from sharding.errors import InputError
 
 Rows = Iterable[tuple[Path, list[tuple[str, float]]]]
@@ -33,6 +33,7 @@ def predict(
     out: Annotated[Path | None, typer.Option(metavar="FILE.csv|FILE.json", help="Write this file.")] = None,
     kind: Annotated[Format | None, typer.Option("--format", help="By default text, or that of --out.")] = None,
     overwrite: Overwrite = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Classify images. Prints a line for each: its path, then class and score, separated by tabs."""
     if out and not kind and out.suffix.lower() not in (".csv", ".json"):
@@ -45,7 +46,7 @@ def predict(
     from harness.trained.loading import load_method, trained_range
 
     folder, files = folder.expanduser(), prediction.image_files(images)
-    method, _ = load_method(folder, task)
+    method, _ = load_method(folder, task, trust_code)
     results = recorded_results(folder) or {}
     rows = zip(files, prediction.predict(method, files, top, trained_range(folder)), strict=True)
     if (index := method.task.index) + 1 < results["tasks"]:

@@ -19,6 +19,9 @@ Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.", sho
 AfterTask = Annotated[
     int | None, typer.Option(help="Use the model after this task, counted from 0, and not the latest.")
 ]
+TrustCode = Annotated[
+    bool, typer.Option("--trust-code", help="Execute the run's own code even if you have never run it yourself.")
+]
 
 
 def analyze(
@@ -29,11 +32,13 @@ def analyze(
     ] = False,
     epochs: Annotated[int, typer.Option(min=1, max=10_000, help="Of each linear classifier.")] = 10,
     nproc: Processes = 1,
+    trust_code: TrustCode = False,
 ) -> None:
     """Run the paper's analyses on a run's saved models, and add them to its page. Also works under torchrun."""
     words = overrides or []
     if nproc > 1:
         flags = ["--reference"] if reference else []
+        flags += ["--trust-code"] if trust_code else []
         hand_to_ranks(["analyze", f"--epochs={epochs}", *flags, "--", str(folder), *words], nproc)
     signals.catch_until_exit()  # before the slow imports
     from harness.analysis import command
@@ -41,7 +46,7 @@ def analyze(
     from launchers.summaries import print_analysis
 
     try:
-        analysis = command.analyze(folder.expanduser(), parse_overrides(words), reference, epochs)
+        analysis = command.analyze(folder.expanduser(), parse_overrides(words), reference, epochs, trust_code)
     except Interrupted:
         raise Interrupted("Stopped. The classifiers trained so far are kept; run it again to continue.") from None
     if is_first_rank():
@@ -55,11 +60,12 @@ def export(
     out: Annotated[Path | None, typer.Option(metavar="FILE.pt2", help="By default model.pt2 in DIR.")] = None,
     task: AfterTask = None,
     overwrite: Overwrite = False,
+    trust_code: TrustCode = False,
 ) -> None:
     """Write a model that loads with plain PyTorch, with its class names and preprocessing."""
     from harness.trained.export import export_model
 
-    path = export_model(folder, out, task, overwrite)
+    path = export_model(folder, out, task, overwrite, trust_code)
     print(f"Wrote {path}. Its class names and preprocessing are inside it, and in {path}.json")
     print(f"Load it with: torch.export.load({str(path)!r}).module()")
 
@@ -74,6 +80,7 @@ def evaluate(
     ] = None,
     overwrite: Overwrite = False,
     nproc: Processes = 1,
+    trust_code: TrustCode = False,
 ) -> None:
     """Score a saved model on its run's held-out images, or with data.path=OTHER on other data."""
     words = overrides or []
@@ -85,6 +92,7 @@ def evaluate(
     if nproc > 1:
         options = [f"--{name}={value}" for name, value in (("task", task), ("out", out)) if value is not None]
         options += ["--overwrite"] if overwrite else []
+        options += ["--trust-code"] if trust_code else []
         hand_to_ranks(["eval", *options, "--", str(folder), *words], nproc)
     signals.catch_until_exit()  # before the slow imports
     from harness.api import write_page
@@ -92,7 +100,7 @@ def evaluate(
     from launchers.summaries import print_evaluation
 
     try:
-        found = evaluation.evaluate(folder.expanduser(), parse_overrides(words), task, out, overwrite)
+        found = evaluation.evaluate(folder.expanduser(), parse_overrides(words), task, out, overwrite, trust_code)
     except Interrupted:
         raise Interrupted("Stopped. An evaluation starts over when you run it again.") from None
     if is_first_rank():

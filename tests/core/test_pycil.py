@@ -42,7 +42,7 @@ def test_the_method_tasks_memory_and_order_are_pycils(written):
 @pytest.mark.parametrize("dataset", ["cifar10", "cifar100", "imagenet100"])
 def test_the_printed_keys_give_the_same_settings_as_the_file(name, dataset, written):
     path = written(model_name=name, dataset=dataset, boosting_epochs=40, init_lr=0.03, init_cls=5, increment=5)
-    _, _, preset, *keys = shlex.split(pycil.translate(path).described().splitlines()[1])
+    _, _, preset, *keys = shlex.split(pycil.translate(path).described(load_config(path), {}).splitlines()[1])
     assert load_config(preset, parse_overrides(keys)) == load_config(path)
 
 
@@ -128,3 +128,53 @@ def test_the_command_prints_the_keys_and_what_was_lost(written):
         "4 tasks",
     ):
         assert text in output
+
+
+PILOT = {"dataset": "cifar224", "backbone_type": "vit_base_patch16_224"}
+TUNED = {"tuned_epoch": 7, "init_lr": 0.02, "batch_size": 12, "weight_decay": 0.003, "min_lr": 1e-4}
+
+
+@pytest.mark.parametrize("name", pycil.PILOT_METHODS)
+def test_pilots_file_plans_its_method_on_its_vit_with_its_images(name, written):
+    config = load_config(path := written(model_name=name, **PILOT))
+    assert config.model.backbone == "timm/vit_base_patch16_224.augreg_in21k_ft_in1k"
+    assert (config.data.image_size, config.augment.mean, config.augment.std) == (224, (0, 0, 0), (1, 1, 1))
+    assert config.augment.test_crop == ("whole" if name == "coda_prompt" else "centre")
+    assert planned_benchmark(config).class_order == np.random.RandomState(11).permutation(100).tolist()
+    _, _, preset, *keys = shlex.split(pycil.translate(path).described(config, {}).splitlines()[1])
+    assert load_config(preset, parse_overrides(keys)) == config
+
+
+def test_pilots_schedules_and_sizes_are_carried_over(written):
+    def schedule(config, stage="train"):
+        own = config.schedule(stage)
+        return own.epochs, own.optimizer, own.lr, own.decay, own.final_lr
+
+    prompts = {"optimizer": "adam", "scheduler": "constant", "size": 20, "top_k": 3, "batchwise_prompt": True}
+    l2p = load_config(path := written(model_name="l2p", **PILOT, **TUNED, **prompts))
+    assert (*schedule(l2p), l2p.method.pool, l2p.method.chosen) == (7, "adam", 0.02, "milestones", 0, 20, 3)
+    assert any(line.startswith("batchwise_prompt: true") for line in pycil.translate(path).lost)
+
+    coda = load_config(written(model_name="coda_prompt", scheduler="cosine", prompt_param=[50, 6.0, 0.0], **PILOT))
+    assert (coda.train.decay, coda.train.drop_last) == ("quarter-cosine", True)
+    assert (coda.method.pool, coda.method.length) == (50, 3)
+
+    in21k = PILOT | {"backbone_type": "pretrained_vit_b16_224_in21k_adapter"}
+    ranpac = load_config(written(model_name="ranpac", optimizer="adam", M=500, ffn_num=8, **in21k, **TUNED))
+    assert schedule(ranpac) == (7, "adamw", 0.02, "cosine-by-epoch", 1e-4) and ranpac.model.backbone.endswith("in21k")
+    assert (ranpac.method.adapt, ranpac.method.features, ranpac.method.rank) == (True, 500, 8)
+
+    ease = load_config(written(model_name="ease", init_epochs=4, init_lr=0.03, later_epochs=9, later_lr=0, **PILOT))
+    assert [schedule(ease, stage)[:3] for stage in ("first", "train")] == [(4, "sgd", 0.03), (9, "sgd", 0.03)]
+
+    der = load_config(written(init_epoch=3, init_lr=0.002, epochs=5, lrate=0.001, milestones=[80], **PILOT))
+    assert [schedule(der, stage)[:3] for stage in ("first", "train")] == [(3, "sgd", 0.002), (5, "sgd", 0.001)]
+    assert (der.model.lr_factor, der.method.align, der.train.milestones) == (1, False, [80])
+
+
+def test_what_pilot_has_and_we_lack_is_refused_by_name(written):
+    with pytest.raises(InputError, match="'slca', which is not implemented here"):
+        load_config(written(model_name="slca", **PILOT))
+    with pytest.raises(InputError, match="'pretrained_vit_b16_224_ssf', which is not implemented here"):
+        load_config(written(model_name="ranpac", **PILOT | {"backbone_type": "pretrained_vit_b16_224_ssf"}))
+    assert load_config(written(model_name="slca", **PILOT), {"method": "ease"}).protocol.increment == 25

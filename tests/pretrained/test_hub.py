@@ -8,6 +8,7 @@ from PIL import Image
 from harness.config import load_config
 from harness.config.files import CONFIGS, read_yaml
 from harness.config.pretrained import _timm_inputs, published
+from harness.config.schema import Model
 from harness.config.views import augmentation, evaluation_crop
 from harness.models.backbones import build_extractor
 from harness.models.tuned import Adapted
@@ -26,13 +27,15 @@ def their_own(name):
     processor, model = AutoImageProcessor.from_pretrained(name), AutoModel.from_pretrained(name).eval()
     return (
         lambda photo: processor(photo, return_tensors="pt").pixel_values[0],
-        lambda images: model(images).last_hidden_state[:, 0],
+        lambda images: model(images).pooler_output.flatten(1) if "resnet" in name else model(images)[0][:, 0],
     )
 
 
 @pytest.mark.system
 @pytest.mark.hub
-@pytest.mark.parametrize("name", ["timm/resnet18.a1_in1k", "facebook/dinov2-small", "google/vit-base-patch16-224"])
+@pytest.mark.parametrize(
+    "name", ["timm/resnet18.a1_in1k", "facebook/dinov2-small", "google/vit-base-patch16-224", "microsoft/resnet-50"]
+)
 @torch.no_grad()
 def test_features_and_images_are_those_of_the_models_own_library(name, real_data):
     config, (transform, theirs) = load_config("demo", {"model.backbone": name}), their_own(name)
@@ -41,7 +44,7 @@ def test_features_and_images_are_those_of_the_models_own_library(name, real_data
     expected = theirs(images)
     print(name, "differs by", (ours(images) - expected).abs().max().item())
     torch.testing.assert_close(ours(images), expected, rtol=0, atol=1e-4)
-    if not name.startswith("timm/"):
+    if "resnet" not in name:
         torch.testing.assert_close(Adapted(ours, 4, 0.1)(images), expected, rtol=0, atol=1e-4)
 
     # We crop and then resize, so the two grids can be half a pixel apart.
@@ -62,5 +65,7 @@ def test_the_shipped_inputs_are_the_models_own(name):
     import timm
 
     is_timm = name.startswith("timm/")
-    own = _timm_inputs(timm.get_pretrained_cfg(name[5:]).to_dict()) if is_timm else published(name).inputs
+    own = (
+        _timm_inputs(timm.get_pretrained_cfg(name[5:]).to_dict()) if is_timm else published(Model(backbone=name)).inputs
+    )
     assert load_config("demo", {"model.backbone": name}) == load_config("demo", {"model.backbone": name} | own)

@@ -99,7 +99,7 @@ def test_bad_requests_are_refused(colour_run, tmp_path):
     assert not (folder / "analysis.json").exists()
 
 
-@pytest.mark.exhaustive
+@pytest.mark.system
 def test_nproc_starts_the_ranks(analysed_run, tmp_path):
     folder = shutil.copytree(analysed_run, tmp_path / "run")
     done = cil("analyze", folder, "--nproc", 2, "--epochs", 3)

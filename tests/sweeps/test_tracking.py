@@ -83,7 +83,7 @@ def test_sync_without_a_login_says_so(tiny_run, tmp_path, monkeypatch):
     assert done.returncode == 1 and "login" in done.stderr and "Traceback" not in done.stderr
 
 
-@pytest.mark.exhaustive
+@pytest.mark.system
 def test_a_run_stays_one_wandb_run_through_slurms_term_and_the_death_of_wandb(tmp_path, pace, server, tiny_run):
     out, settings = tmp_path / "run", ONLINE | {"method": pace.method}
     pace.hold()
