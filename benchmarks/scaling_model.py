@@ -21,9 +21,8 @@ from harness.experiment.forecast import StageForecast, forecast
 from harness.speed.meters import counted_collectives
 from harness.speed.projection import BANK
 from harness.speed.workload import main_stage
-from harness.training.control import Control
+from harness.training.distributed import Control, start_runtime
 from harness.training.executor import Executor
-from harness.training.runtime import start_runtime
 from sharding.sources.arrays import ArraySource
 
 PRESET, BATCH, GPUS = "imagenet1000-b0-10", 256, (1, 8, 16, 32, 64)

@@ -42,9 +42,8 @@ def measure(options: argparse.Namespace) -> None:
     from harness.config import load_config
     from harness.speed.meters import alternated, ratio_spread, spread, timed
     from harness.speed.workload import main_stage, thumbnails
-    from harness.training.control import Control
+    from harness.training.distributed import Control, start_runtime
     from harness.training.executor import Executor
-    from harness.training.runtime import start_runtime
     from sharding.files.atomic import write_json
 
     settings = {"protocol.dataset": "any", "engine.device": "cpu", "train.batch_size": options.batch}
@@ -69,8 +68,8 @@ def measure(options: argparse.Namespace) -> None:
         gradients = torch.zeros(sum(parameter.numel() for parameter in trainer.parameters.values()))
         works["transfer"] = functools.partial(dist.all_reduce, gradients)
         sides = {f"{name}, {link}": functools.partial(on_link, link, works[name]) for name in works for link in queues}
-        if extract := trainer.arithmetic.extract:
-            images = trainer.arithmetic.batch(next(batches)).images
+        if extract := trainer.extract:
+            images = trainer.batch(next(batches)).images
             sides["frozen work"] = functools.partial(on_link, "bare", lambda: extract(images))
         rounds = alternated(sides, options.rounds)
 

@@ -19,7 +19,7 @@ from harness.models.network import Network
 from harness.process import borrowed_gpus, borrowed_process
 from harness.terminal import command
 from harness.trained.loading import load_method
-from harness.training.groups import failure_leaves_at_once
+from harness.training.distributed import failure_leaves_at_once
 from sharding.errors import InputError
 
 log = logging.getLogger(__name__)

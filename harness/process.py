@@ -12,7 +12,7 @@ import torch
 
 from harness import signals
 from harness.terminal import outliving_readers
-from harness.training import engine, runtime
+from harness.training import distributed, optimizer
 
 
 @contextmanager
@@ -25,7 +25,7 @@ def borrowed_process() -> Iterator[None]:
         undo.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
         if hasattr(os, "sched_getaffinity"):
             undo.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
-        for set_once in runtime._claim_cores, engine._deepspeed:  # the next run must make these settings again
+        for set_once in distributed._claim_cores, optimizer._deepspeed:  # the next run must make these settings again
             undo.callback(set_once.cache_clear)
         yield
 

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 import harness
-from harness.training import int8, runtime
+from harness.training import distributed, int8
 from tests.support import TINY, SharedRanks, logged, unobserved
 
 OWN_RATE = {key: value for key, value in TINY.items() if key != "train.lr"}
@@ -26,7 +26,7 @@ def in_float64(function, *args):
     torch.set_default_dtype(torch.float64)
     torch.Tensor.float = torch.Tensor.double
     torch.from_numpy = lambda array: from_numpy(array.astype("float64") if array.dtype == "float32" else array)
-    runtime.DTYPES["fp32"] = torch.float64
+    distributed.DTYPES["fp32"] = torch.float64
     int8.is_available = lambda: False  # its operators take float32
     torch.float32 = torch.float = torch.float64  # as DeepSpeed reads them
     safetensors.torch.load_file = lambda file, **_: safetensors.torch.load(Path(file).read_bytes())  # not by that name

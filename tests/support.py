@@ -277,7 +277,7 @@ def run_interrupted(config, out, wanted):
     from collections import namedtuple
 
     import harness
-    from harness.training.control import Control
+    from harness.training.distributed import Control
 
     place_type = namedtuple("Place", "task phase activity stage_steps")
     vote, places = Control._vote, []

@@ -13,14 +13,15 @@ from harness.errors import RunError
 from harness.methods import Batch, Method, Stage, Task, TaskData
 from harness.methods.lifecycle import apply_transform, expand, named_losses, new_method
 from harness.models.network import frozen_parts, marks, set_marks
-from harness.training.fixed_features import weights_checksum
-from harness.training.step import seed_torch
+from harness.training.distributed import seed_torch
+from harness.training.modes import weights_checksum
 from sharding.collectives import alone
 from sharding.errors import InputError, some, suggestion
 from sharding.randomness import derive, make_key
 
 TOLERANCE = 1e-3  # of the largest score; two copies of a network may get different kernels
 MODULE_OWN = vars(nn.Module()).keys()
+ALWAYS_AUDITED = 10  # tasks
 PROBE_TRIES = 8  # batches, for a loss that only some steps have
 RULE = "Keep all state in parameters and buffers that are created in __init__ or expand."
 
@@ -59,6 +60,8 @@ def _scores(method: Method, images: Tensor) -> Mapping[str, Tensor]:
 
 
 class Audit:
+    """Watches the method that is being trained."""
+
     def __init__(self, method: Method, tasks: Sequence[Task]) -> None:
         self.method, self.tasks = method, tasks
         self.checksums: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
@@ -66,7 +69,7 @@ class Audit:
         self.twin_tasks = 0
 
     def check_frozen(self, also: Iterable[nn.Module] = ()) -> None:
-        """Call it before each phase, which is when a frozen module may first be saved, or its features cached."""
+        """Refuse a frozen module that has changed. Call it before each phase, which may save it or cache features."""
         method = self.method
         for module in dict.fromkeys([*frozen_parts(method).values(), *method.model.frozen_extractors(), *also]):
             checksum = weights_checksum(module)
@@ -80,7 +83,13 @@ class Audit:
 
     @torch.no_grad()
     def check_saved(self, images: Tensor) -> list[str]:
-        """Refuse a method that would score `images` differently once it is saved and loaded. Returns warnings."""
+        """Refuse a method that would score `images` differently once it is saved and loaded. Returns warnings.
+
+        This passes through the whole network. So after the first tasks it is done at doubling intervals, and at the end.
+        """
+        count = self.method.task.index + 1
+        if ALWAYS_AUDITED < count < len(self.tasks) and count.bit_count() > 1:
+            return []
         method, twin = self.method, self._twin()
         place = f"After task {method.task.index + 1}, the saved state of {type(method).__name__}"
         untrained = {name: tensor.clone() for name, tensor in twin.state_dict().items()}

@@ -1,9 +1,12 @@
 """What a run will do, found by walking through its tasks without training. It also finds what would fail later."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 
 import numpy as np
+import psutil
 import torch
 
 from harness.benchmark.memory import first_of_each_class
@@ -12,8 +15,7 @@ from harness.benchmark.stored import Stored
 from harness.config import Config
 from harness.experiment.audit import LossProbe
 from harness.experiment.costs import Costs
-from harness.experiment.size import check_size
-from harness.methods import Chunk, Herd, Method, Stage, TaskData
+from harness.methods import Chunk, Herd, Method, Stage, Task, TaskData
 from harness.methods.lifecycle import expand, new_method, phases
 from harness.methods.phases import Phase
 from harness.models.network import Extractor, parameters_in_use
@@ -22,10 +24,13 @@ from harness.reuse.prefix import HERDING, Classes, Step
 from harness.training.bank import BYTES_PER_VALUE
 from harness.training.int8 import stage_takes_int8
 from harness.training.modes import to_optimise, trained_modules
-from harness.training.optimizers import check_optimizer
+from harness.training.optimizer import check_optimizer
 from sharding.errors import InputError
 
 MOST_PHASES = 256  # of a task. A loop that waits for a good score would never end here, where nothing is scored
+MOST_PARAMETERS = 4 * 10**9
+MOST_IN_FIRST_TASK = 10**9
+BYTES_PER_PARAMETER = 4
 
 
 @dataclass(frozen=True)
@@ -166,3 +171,30 @@ def _pretend_to_herd(method: Method, data: TaskData) -> None:
         blank = method.exemplar_values(Chunk(image, labels, memory[-1:], torch.cat(blocks, dim=1) if blocks else None))
         values = {name: rows.expand(len(memory), *rows.shape[1:]) for name, rows in blank.items()}
     data.remember(memory, memory, values)
+
+
+def check_size(config: Config, tasks: Sequence[Task]) -> None:
+    """Refuse a network that is too large to build, by building it from shapes alone."""
+    room = min(MOST_PARAMETERS, psutil.virtual_memory().total // BYTES_PER_PARAMETER // 2)
+    for task, count in zip(tasks, _parameters(config, tasks), strict=False):
+        if count > (limit := room if task.index else min(room, MOST_IN_FIRST_TASK)):
+            raise InputError(
+                f"The network would have {count / 1e6:,.0f} M parameters in task {task.index + 1}, and the limit "
+                f"there, on this machine, is {limit / 1e6:,.0f} M. Lower model.width or model.blocks."
+            )
+
+
+def _parameters(config: Config, tasks: Sequence[Task]) -> list[int]:
+    """In each task, up to the first that is beyond all limits, or that cannot be built without values."""
+    counts: list[int] = []
+    if ":" in config.model.backbone + config.method.name:  # a user's code may load or keep weights of its own
+        return counts
+    with suppress(NotImplementedError, RuntimeError), torch.device("meta"):
+        method = new_method(config)
+        for task in tasks:
+            method.task = task
+            method.expand(task)
+            counts.append(sum(parameter.numel() for parameter in method.parameters()))
+            if counts[-1] > (MOST_PARAMETERS if task.index else MOST_IN_FIRST_TASK):
+                break
+    return counts

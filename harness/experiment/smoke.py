@@ -14,8 +14,7 @@ from harness.experiment.runner import Experiment
 from harness.experiment.startup import checked_start
 from harness.methods import Herd, Stage, Task
 from harness.methods.phases import Phase
-from harness.training.control import Control
-from harness.training.runtime import start_runtime
+from harness.training.distributed import Control, start_runtime
 from sharding.randomness import make_key, shuffled
 
 TRAIN_PER_CLASS, TEST_PER_CLASS, BATCH_SIZE = 4, 1, 16

@@ -43,10 +43,9 @@ from harness.storage.results import StartRecord
 from harness.storage.writer import RunWriter, clear
 from harness.tracking.history import wandb_files
 from harness.training.bank import bank_folder, check_room
-from harness.training.control import Control
+from harness.training.distributed import Control, Runtime, start_runtime
 from harness.training.executor import Executor
 from harness.training.int8 import device_takes_int8
-from harness.training.runtime import Runtime, start_runtime
 from harness.version import __version__, code_hash
 from sharding.collectives import gather_objects
 from sharding.dataset import RemoteChecksums

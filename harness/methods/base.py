@@ -11,6 +11,8 @@ from harness.methods.batch import Chunk
 from harness.methods.phases import Phases
 from harness.models.network import Network
 
+SECOND_TASK = "second task"
+
 
 class Method(nn.Module):
     """A method grows its modules in `expand` and describes a task's training in `stages`.
@@ -29,6 +31,12 @@ class Method(nn.Module):
     # Keys that nothing reads in the first task, for `--from`. Declaring it also promises that the class never looks at
     # later tasks or at `config.protocol`. It is never inherited.
     unused_in_first_task: ClassVar[Sequence[str] | None] = None
+    # The full form of that: each key that takes effect late -> SECOND_TASK, or the first stage that reads it. It also
+    # promises that each stage has the schedule of its name, and that the numbers of phases depend on no result.
+    late_keys: ClassVar[Mapping[str, str] | None] = None
+    # The losses of these names are compared with what guessing gives, at the end of each stage.
+    cross_entropies: ClassVar[Sequence[str]] = ("ce",)
+    binary_cross_entropies: ClassVar[Sequence[str]] = ()
     chooses_exemplars: ClassVar[bool] = False  # these two follow from the functions that the class defines
     stores_values: ClassVar[bool] = False
 
@@ -39,6 +47,8 @@ class Method(nn.Module):
         super().__init_subclass__(**options)
         # A subclass may read values on the host, and a replayed graph would keep the first step's for ever.
         cls.capturable = vars(cls).get("capturable", False)
+        cls.unused_in_first_task = vars(cls).get("unused_in_first_task")
+        cls.late_keys = vars(cls).get("late_keys")
         cls.chooses_exemplars = cls.choose_exemplars is not Method.choose_exemplars
         cls.stores_values = cls.exemplar_values is not Method.exemplar_values
 
@@ -65,6 +75,11 @@ class Method(nn.Module):
 
     def exemplar_values(self, chunk: Chunk) -> Mapping[str, Tensor]:
         """Named values [n, ...] to keep with these exemplars. A later stage reads them with `batch.stored`."""
+        return {}
+
+    @classmethod
+    def reads_ahead(cls, config: Config, task: Task) -> dict[str, Any]:
+        """For `--from`: what `expand` reads of later tasks or of the memory's size, under names for a message."""
         return {}
 
     def measurements(self) -> dict[str, Any]:

@@ -31,6 +31,7 @@ class BEEFSettings(MethodSettings):
 class BEEF(Replay):
     Settings = BEEFSettings
     recipe = "beef"
+    late_keys = {}
     output_of: Tensor  # for each class, the output of the new extractor's head that stands for it
 
     def expand(self, task: Task) -> None:
@@ -113,6 +114,7 @@ class BEEFCompressSettings(BEEFSettings):
 class BEEFCompress(Compressing, BEEF):
     Settings = BEEFCompressSettings
     recipe = "beef-compress"
+    late_keys = {}
 
     def expand(self, task: Task) -> None:
         if task.index:

@@ -30,6 +30,7 @@ class CorrectedLinear(nn.Module):
 
 class BiC(Distilled):
     recipe = "bic"
+    late_keys = {}
 
     @property
     def head(self) -> CorrectedLinear:

@@ -7,7 +7,8 @@ from pydantic import Field, PositiveFloat, model_validator
 from torch import Tensor, nn
 
 from harness.config import Config
-from harness.methods import Batch, Losses, Phases, Stage, Task, TaskData
+from harness.config.schema import ADDED
+from harness.methods import SECOND_TASK, Batch, Losses, Phases, Stage, Task, TaskData
 from harness.methods.expansion import Expansion, ExpansionSettings
 from harness.models.backbones import build_extractor
 from harness.models.expandable import ExpandableNetwork
@@ -35,6 +36,8 @@ class DERSettings(ExpansionSettings):
 class DER(Expansion):
     Settings = DERSettings
     recipe = "der-contrastive"
+    late_keys = dict.fromkeys(["method.lambda2", "method.aux", "method.balance", "train.frozen_precision"], SECOND_TASK)
+    late_keys |= dict.fromkeys(["method.delta", "method.alpha_decay", "train.classifier_views"], "balance")
     capturable = True
     model: ExpandableNetwork
 
@@ -112,10 +115,16 @@ class DER(Expansion):
         return {} if self.model.alpha is None else {"alpha": self.model.alpha.tolist()}
 
 
+class PyCILDERSettings(DERSettings):
+    align: Annotated[bool, ADDED] = True
+
+
 class PyCILDER(DER):
     """DER as PyCIL has it: a classifier with a bias that keeps its old block, and weight aligning for stage 2."""
 
+    Settings = PyCILDERSettings
     recipe = "der-pycil"
+    late_keys = dict.fromkeys(["method.lambda2", "method.aux", "train.frozen_precision"], SECOND_TASK)
     capturable = True
 
     def classifier(self, task: Task) -> nn.Module:
@@ -126,5 +135,5 @@ class PyCILDER(DER):
 
     def stages(self, task: Task, data: TaskData) -> Phases:
         yield from super().stages(task, data)
-        if task.index:
+        if task.index and self.settings.align:
             align_weights(self.model.classifier.get_parameter("weight"), task.old_classes)

@@ -6,7 +6,7 @@ from pydantic import NonNegativeFloat
 from torch import Tensor, nn
 
 from harness.config import Config
-from harness.methods import Batch, Herd, Losses, Method, MethodSettings, Phases, Stage, Task, TaskData
+from harness.methods import SECOND_TASK, Batch, Herd, Losses, Method, MethodSettings, Phases, Stage, Task, TaskData
 from harness.methods.expansion import auxiliary_targets
 from harness.models.backbones import build_extractor
 from harness.models.expandable import ExpandableNetwork
@@ -20,6 +20,8 @@ class FastDERSettings(MethodSettings):
 class FastDER(Method):
     Settings = FastDERSettings
     recipe = "der-fast"
+    late_keys = dict.fromkeys(["method.aux_weight", "train.frozen_precision"], SECOND_TASK)
+    late_keys |= {"train.classifier_views": "balance"}
     capturable = True
     model: ExpandableNetwork
     log_shares: Tensor  # of each class in the task's training set

@@ -50,6 +50,7 @@ class WA(Distilled):
     """Weight aligning (Zhao et al., 2020)."""
 
     recipe = "wa"
+    late_keys = {}
 
     def stages(self, task: Task, data: TaskData) -> Phases:
         yield self.main_stage(data.samples, [self.model], by_class_share=True)
@@ -75,6 +76,7 @@ class ICaRL(Distilled):
     """iCaRL (Rebuffi et al., 2017): it predicts the class whose exemplars' mean is nearest."""
 
     recipe = "icarl"
+    late_keys = {}
     model: NearestMeanNetwork
 
     def network(self) -> NearestMeanNetwork:

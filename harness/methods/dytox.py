@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from harness.config import Config
-from harness.methods import Batch, Herd, Losses, Phases, Stage, Task, TaskData
+from harness.methods import SECOND_TASK, Batch, Herd, Losses, Phases, Stage, Task, TaskData
 from harness.methods.expansion import Expansion, ExpansionSettings
 from harness.models.convit import TokenNetwork, task_head
 from harness.models.network import frozen_copy
@@ -45,6 +45,8 @@ def class_mean_kl(logits: Tensor, teacher_logits: Tensor) -> Tensor:
 class DyTox(Expansion):
     Settings = DyToxSettings
     recipe = "dytox"
+    late_keys = dict.fromkeys(["method.lambda2", "method.aux"], SECOND_TASK)
+    binary_cross_entropies = ("bce",)
     model: TokenNetwork
 
     def __init__(self, config: Config) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from harness.config import Config
 from harness.losses import Contrast
-from harness.methods import Batch, Features, Losses, Phases, Stage, Task, TaskData
+from harness.methods import SECOND_TASK, Batch, Features, Losses, Phases, Stage, Task, TaskData
 from harness.methods.adapters import AdapterSettings, add_adapter, new_class_loss, newest_features
 from harness.methods.expansion import Expansion, ExpansionSettings
 from harness.models.backbones import fixed_backbone
@@ -29,6 +29,7 @@ class EASESettings(ExpansionSettings, AdapterSettings):
 class EASE(Expansion):
     Settings = EASESettings
     recipe = "ease"
+    late_keys = {"method.lambda2": SECOND_TASK}
     uses_memory = False
     model: FixedNetwork
 

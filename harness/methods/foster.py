@@ -26,6 +26,7 @@ class FOSTERSettings(MethodSettings):
 class FOSTER(Compressing, Replay):
     Settings = FOSTERSettings
     recipe = "foster"
+    late_keys = {}
 
     def expand(self, task: Task) -> None:
         if not task.index:

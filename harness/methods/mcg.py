@@ -47,6 +47,8 @@ def centroid_offsets(class_counts: NDArray, sizes: list[int]) -> NDArray[np.floa
 class MCG(DER):
     Settings = MCGSettings
     recipe = "mcg"
+    late_keys = DER.late_keys | {"train.frozen_precision": "gate"}  # which has a frozen expert in the first task
+    cross_entropies = ("ce", "centroid")
     capturable = True  # the stages that it takes from DER. The gate's matches centroids on the host.
     model: GatedNetwork
 

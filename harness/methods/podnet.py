@@ -65,6 +65,8 @@ class Outputs(nn.ModuleList):
 class PODNet(CosineMethod):
     Settings = PODNetSettings
     recipe = "podnet"
+    cross_entropies = ("nca",)
+    late_keys = {}
 
     def __init__(self, config: Config) -> None:
         super().__init__(config, PROXIES)

@@ -1,6 +1,6 @@
 """L2P (Wang et al., 2022), DualPrompt (Wang et al., 2022) and CODA-Prompt (Smith et al., 2023)."""
 
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeFloat, model_validator
 
@@ -70,6 +70,7 @@ class CodaPromptSettings(MethodSettings):
 class L2P(Prompting):
     Settings = L2PSettings
     recipe = "l2p"
+    late_keys = {}
 
     def prompts(self, backbone: Extractor) -> Prompted:
         return PromptPool(backbone, self.settings.pool, self.settings.length, self.settings.chosen)
@@ -78,6 +79,7 @@ class L2P(Prompting):
 class DualPrompt(Prompting):
     Settings = DualPromptSettings
     recipe = "dualprompt"
+    late_keys = {}
 
     def prompts(self, backbone: Extractor) -> Prompted:
         return DualPrompts(backbone, self.settings.length)
@@ -86,9 +88,14 @@ class DualPrompt(Prompting):
 class CodaPrompt(Prompting):
     Settings = CodaPromptSettings
     recipe = "coda-prompt"
+    late_keys = {}
 
     def prompts(self, backbone: Extractor) -> Prompted:
         return CodaPrompts(backbone, self.settings.length)
+
+    @classmethod
+    def reads_ahead(cls, config: Config, task: Task) -> dict[str, Any]:
+        return {"the number of tasks that share the pool": len(task.bounds) - 1}
 
     def expand(self, task: Task) -> None:
         pool, tasks, dim = self.settings.pool, len(task.bounds) - 1, self.model.backbone.dim

@@ -21,6 +21,7 @@ class RanPACSettings(SimpleCILSettings):
 class RanPAC(SimpleCIL):
     Settings = RanPACSettings
     recipe = "ranpac"
+    late_keys = {}
     penalty: Tensor
 
     def classifier(self) -> nn.Module:

@@ -5,7 +5,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 from torch import Tensor
 from torch.nn import functional as F
 
-from harness.methods import Batch, Chunk, Losses, MethodSettings, Phases, Statistics, Task, TaskData
+from harness.methods import SECOND_TASK, Batch, Chunk, Losses, MethodSettings, Phases, Statistics, Task, TaskData
 from harness.methods.distillation import Distilled, distillation
 from harness.methods.replay import Finetune
 
@@ -19,6 +19,7 @@ class LwF(Distilled):
 
     Settings = LwFSettings
     recipe = "lwf"
+    late_keys = {"method.kd_weight": SECOND_TASK}
     uses_memory = False
 
     def stages(self, task: Task, data: TaskData) -> Phases:
@@ -40,6 +41,7 @@ class EWC(Finetune):
 
     Settings = EWCSettings
     recipe = "ewc"
+    late_keys = {"method.penalty_weight": SECOND_TASK}
     # Each has one entry for each weight of the model, in the order of `weights`.
     anchor: Tensor  # the weights as the task began
     fisher: Tensor

@@ -13,6 +13,7 @@ class Replay(Method):
     """Keep training on the new images and the memory."""
 
     recipe = "replay"
+    late_keys = {}
     model: ExpandableNetwork
 
     def __init__(self, config: Config) -> None:
@@ -37,6 +38,7 @@ class Finetune(Replay):
     """No memory, and only the new classes' logits are trained."""
 
     recipe = "finetune"
+    late_keys = {}
     uses_memory = False
 
     def losses(self, batch: Batch) -> Losses:
@@ -48,5 +50,6 @@ class Joint(Replay):
     """Every image of every class seen so far."""
 
     recipe = "joint"
+    late_keys = {}
     uses_memory = False
     sees_past = True

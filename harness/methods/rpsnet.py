@@ -58,6 +58,7 @@ def _learning(network: PathNetwork) -> nn.Module:
 class RPSNet(Method):
     Settings = RPSNetSettings
     recipe = "rpsnet"
+    late_keys = {}
     model: PathNetwork
     best_numbers: Tensor
 
@@ -70,6 +71,10 @@ class RPSNet(Method):
         if size < (smallest := stride << len(pooled)):
             raise InputError(f"data.image_size={size} is too small for RPSNet's {stem} stem. Use at least {smallest}.")
         self.model = PathNetwork(Paths(model.width, stem))
+
+    @classmethod
+    def reads_ahead(cls, config: Config, task: Task) -> dict[str, Any]:
+        return {"the number of classes in the head": task.bounds[-1]}
 
     def expand(self, task: Task) -> None:
         model = self.model

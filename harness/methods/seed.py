@@ -23,6 +23,7 @@ class SEEDSettings(MethodSettings):
 class SEED(Method):
     Settings = SEEDSettings
     recipe = "seed"
+    late_keys = {}
     uses_memory = False
     model: GaussianNetwork
     chosen: Tensor

@@ -19,6 +19,7 @@ class SimpleCILSettings(AdapterSettings):
 class SimpleCIL(Method):
     Settings = SimpleCILSettings
     recipe = "simplecil"
+    late_keys = {}
     uses_memory = False
     keeps_plain: ClassVar[bool] = False  # the backbone's own features, beside the adapted ones
     model: FixedNetwork
@@ -59,4 +60,5 @@ class SimpleCIL(Method):
 
 class APER(SimpleCIL):
     recipe = "aper"
+    late_keys = {}
     keeps_plain = True

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from harness.config import Config
 from harness.config.schema import Share
-from harness.methods import Batch, Losses, Method, MethodSettings, Phases, Stage, Task, TaskData
+from harness.methods import SECOND_TASK, Batch, Losses, Method, MethodSettings, Phases, Stage, Task, TaskData
 from harness.methods.distillation import TEMPERATURE
 from harness.methods.expansion import auxiliary_targets
 from harness.models.backbones import build_resnet
@@ -49,6 +49,7 @@ def info_nce(batch: Batch, queries: Tensor, keys: Tensor, temperature: float) ->
 class TagFex(Method):
     Settings = TagFexSettings
     recipe = "tagfex"
+    late_keys = dict.fromkeys(["method.aux_weight", "method.interpolation", "train.frozen_precision"], SECOND_TASK)
     capturable = True
     model: ExpandableNetwork
     teacher: nn.Sequential | None  # the agnostic network and its projector, as the last task left them

@@ -4,7 +4,7 @@ The exemplars are the vertices of a graph in feature space. Later tasks keep the
 """
 
 from collections.abc import Mapping
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 import torch
@@ -43,6 +43,7 @@ class TPCILSettings(MethodSettings):
 class TPCIL(CosineMethod):
     Settings = TPCILSettings
     recipe = "tpcil"
+    late_keys = {}
     old_edges: Tensor  # [most, 2] rows of the memory, and then rows of -1
     edges: Tensor  # the same for the next memory
 
@@ -51,6 +52,10 @@ class TPCIL(CosineMethod):
         for block in self.blocks[-1:]:
             block.activation = nn.Identity()
         self.register_buffer("edges", torch.zeros(0, 2, dtype=torch.long))
+
+    @classmethod
+    def reads_ahead(cls, config: Config, task: Task) -> dict[str, Any]:
+        return {"the number of vertices a class": exemplars_per_class(config.protocol, task.seen_classes)}
 
     def expand(self, task: Task) -> None:
         self.head.add_task(task.new_classes)

@@ -1,11 +1,12 @@
 """How far two experiments are the same computation, going by their settings and classes.
 
-A key counts from the very first step, unless this file knows that it takes effect later.
+A key counts from the very first step, unless the method's class declares that it takes effect later.
 """
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 from harness.benchmark.protocol import exemplars_per_class
@@ -14,12 +15,11 @@ from harness.config.files import Settings
 from harness.config.recipes import method_class
 from harness.config.short_stages import KEYS as FLOOR_KEYS
 from harness.config.short_stages import lengthened
-from harness.methods import Method
+from harness.methods import SECOND_TASK, Method, Task
 from sharding.errors import some
 
 Position = tuple[int, int]  # a task, and a phase of it
 START: Position = (0, 0)
-SECOND_TASK = "second task"
 HERDING = "herding"
 
 # These only choose each task's classes, which are compared themselves.
@@ -27,32 +27,6 @@ CLASS_KEYS = ("protocol.classes", "protocol.base", "protocol.increment", "protoc
 # These only make each stage's schedule. `train.batch_size` also divides the work of herding and evaluation.
 SCHEDULE_KEYS = ("stages.", *FLOOR_KEYS, *(f"train.{key}" for key in Schedule.model_fields if key != "batch_size"))
 MEMORY_KEYS = ("protocol.memory", "protocol.memory_per_class")
-
-_EXPANSION = {"method.lambda2": SECOND_TASK, "method.aux": SECOND_TASK}
-_DER = _EXPANSION | {"method.balance": SECOND_TASK, "method.delta": "balance", "method.alpha_decay": "balance"}
-_DER |= {"train.classifier_views": "balance"}
-_FROZEN = {"train.frozen_precision": SECOND_TASK}  # not MCG's, whose gate has a frozen expert in the first task
-# The classes that read those keys in no other way, and never look at later tasks. Each has its own late keys, with the
-# first stage that they affect. A subclass may do anything, so it inherits no entry.
-KNOWN: dict[str, Mapping[str, str]] = {
-    "der:DER": _DER | _FROZEN,
-    "der:PyCILDER": _EXPANSION | _FROZEN,
-    "der_fast:FastDER": {"method.aux_weight": SECOND_TASK, "train.classifier_views": "balance"} | _FROZEN,
-    "mcg:MCG": _DER,
-    "dytox:DyTox": _EXPANSION,
-    "beef:BEEF": {},
-    "beef:BEEFCompress": {},
-    "bic:BiC": {},
-    "distillation:ICaRL": {},
-    "distillation:WA": {},
-    "foster:FOSTER": {},
-    "podnet:PODNet": {},
-    "replay:Finetune": {},
-    "replay:Joint": {},
-    "replay:Replay": {},
-    "seed:SEED": {},
-    "ucir:UCIR": {},
-}
 
 
 @dataclass(frozen=True)
@@ -75,20 +49,11 @@ class Parting:
     reason: str
 
 
-def _shipped_name(method: type[Method]) -> str:
-    return f"{method.__module__.removeprefix('harness.methods.')}:{method.__qualname__}"
-
-
-def _is_known(method: type[Method]) -> bool:
-    return method.__module__.startswith("harness.methods.") and _shipped_name(method) in KNOWN
-
-
 def _late_keys(method: type[Method]) -> Mapping[str, str] | None:
-    """None if nothing is known of the class, not even that it ignores later tasks."""
-    if _is_known(method):
-        return KNOWN[_shipped_name(method)]
-    declared = vars(method).get("unused_in_first_task")
-    return None if declared is None else dict.fromkeys(declared, SECOND_TASK)
+    """None if the class declares nothing, not even that it ignores later tasks."""
+    if method.late_keys is None and method.unused_in_first_task is None:
+        return None
+    return dict.fromkeys(method.unused_in_first_task or (), SECOND_TASK) | dict(method.late_keys or {})
 
 
 def from_the_start(config: Config) -> Settings:
@@ -96,7 +61,7 @@ def from_the_start(config: Config) -> Settings:
     method, settings = method_class(config.method.name), experiment_settings(config)
     late = _late_keys(method)
     placed = () if late is None else (*CLASS_KEYS, *MEMORY_KEYS, *late)
-    if _is_known(method):
+    if method.late_keys is not None:
         settings["method.name"] = method.__name__  # a recipe is only a set of keys
         settings = {key: value for key, value in settings.items() if not key.startswith(SCHEDULE_KEYS)}
     settings["the number of views"] = getattr(config.method, "views", 1)
@@ -110,12 +75,12 @@ def _dependencies(config: Config, classes: Classes, outline: Outline) -> dict[Po
     found: dict[Position, dict[str, Any]] = defaultdict(dict, {START: from_the_start(config)})
     if late is None:
         found[START]["the list of tasks"] = classes
-    waiting = dict(late or {})
+    waiting, bounds = dict(late or {}), (0, *accumulate(map(len, classes)))
     for task, (steps, names) in enumerate(zip(outline, classes, strict=False)):
         found[task, 0]["the list of its classes"] = list(names)
-        seen = sum(map(len, classes[: task + 1]))
-        quota = {"the number of exemplars a class": exemplars_per_class(config.protocol, seen)}
-        if method.uses_memory and not _is_known(method):  # its phases may depend on results, which no outline knows
+        found[task, 0] |= method.reads_ahead(config, Task(task, bounds))
+        quota = {"the number of exemplars a class": exemplars_per_class(config.protocol, bounds[task + 1])}
+        if method.uses_memory and method.late_keys is None:  # its phases may depend on results, which no outline knows
             found[task, 0] |= quota
         for phase, step in enumerate(steps):
             due = [key for key, stage in waiting.items() if stage == step.name or (task and stage == SECOND_TASK)]
@@ -124,7 +89,7 @@ def _dependencies(config: Config, classes: Classes, outline: Outline) -> dict[Po
                 found[task, phase][key] = settings.get(key)
             if step.name == HERDING:
                 found[task, phase] |= quota
-            elif step.images is not None and _is_known(method):
+            elif step.images is not None and method.late_keys is not None:
                 schedule = config.schedule("first" if (task, step.name) == (0, "train") else step.name)
                 values = lengthened(config, step.name, schedule, step.images).model_dump()
                 found[task, phase] |= {f"the stage's {key}": value for key, value in values.items()}

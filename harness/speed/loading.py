@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 import torch
 
-from harness.training.runtime import keep_freed_memory
+from harness.training.distributed import keep_freed_memory
 from sharding import open_dataset
 from sharding.augment.augmentation import Augmentation
 from sharding.dataset import Crop, Loader, LoaderOptions

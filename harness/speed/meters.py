@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from harness.training.runtime import Runtime
+from harness.training.distributed import Runtime
 
 COLLECTIVES = {"all_reduce": 0, "all_gather": 0, "all_gather_into_tensor": 0, "reduce": 0, "reduce_scatter_tensor": 1}
 

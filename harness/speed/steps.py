@@ -23,13 +23,12 @@ from harness.speed import baseline
 from harness.speed.meters import alternated, counted_collectives, forward_flops, peak_memory, timed
 from harness.speed.workload import main_stage
 from harness.storage.checkpoints import Checkpoints
-from harness.training.control import Control
+from harness.training.distributed import Control, start_runtime
 from harness.training.executor import Executor
 from harness.training.fast_paths import PLAIN
 from harness.training.feed import Inputs
 from harness.training.frozen import FrozenPath
 from harness.training.int8 import device_takes_int8, stage_takes_int8
-from harness.training.runtime import start_runtime
 from harness.training.trainer import StageTrainer
 from sharding.loaders.prefetch import PrefetchingLoader
 
@@ -144,7 +143,7 @@ class StepTimer:
         seconds = median(rounds)
         figures = {"seconds": seconds, "images_per_second": self.batch_size / seconds, "rounds": rounds, **side.figures}
         figures["start_seconds"] = max(0, side.figures["start_seconds"] - self.effort.warm_up * seconds)
-        return figures | ({"captured": side.ours[0].captured is not None} if side.ours else {})
+        return figures | ({"captured": bool(side.ours[0].graphs)} if side.ours else {})
 
     def _median_split(self, side: Side) -> dict[str, float]:
         assert side.ours is not None
@@ -155,16 +154,15 @@ class StepTimer:
 
     def _split(self, trainer: StageTrainer, batches: Iterator[Inputs]) -> dict[str, float]:
         """One step taken apart. Each part waits for the device, so on a GPU they add up to more than a step."""
-        runtime, engine, step = self.runtime, trainer.open_engine(), trainer.arithmetic
-        paths = trainer.piecewise_paths()
+        runtime, engine, paths = self.runtime, trainer.open_engine(), trainer.piecewise_paths()
         fetched: list[Batch] = []
-        loading = timed(runtime, lambda: fetched.append(step.batch(next(batches))))
+        loading = timed(runtime, lambda: fetched.append(trainer.batch(next(batches))))
         [batch] = fetched
-        frozen = timed(runtime, lambda: step.add_frozen_features(batch, paths))
+        frozen = timed(runtime, lambda: trainer.add_frozen_features(batch, paths))
 
         def train() -> None:
             seen = paths if runtime.world_size == 1 else PLAIN  # a compiled graph would hide its collectives
-            engine.backward(engine.forward(lambda: step.losses(batch, seen))["loss"])
+            engine.backward(engine.forward(lambda: trainer.losses(batch, seen))["loss"])
 
         with counted_collectives(runtime) as calls:
             training = timed(runtime, train)

@@ -16,7 +16,7 @@ from harness.speed.measured import describe_devices, remember_speed
 from harness.speed.meters import matrix_product_ceiling, ratio_spread
 from harness.speed.projection import BANK_VIEWS, project
 from harness.speed.steps import Effort, StepTimer
-from harness.training.runtime import Runtime, start_runtime
+from harness.training.distributed import Runtime, start_runtime
 from sharding.errors import InputError, suggestion
 
 FORMAT = 1

@@ -5,17 +5,17 @@ import shutil
 import tempfile
 from contextlib import closing
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from harness.errors import RunError
-from harness.training.control import Control
-from harness.training.fast_paths import PLAIN
+from harness.training.distributed import Control
+from harness.training.fast_paths import PLAIN, Effects, Paths, shaken
 from harness.training.feed import Feed
 from harness.training.frozen import Extract
-from harness.training.proof import prove_features
 from sharding.collectives import gather, gather_objects
 from sharding.device import to_device
 from sharding.errors import InputError
@@ -40,6 +40,15 @@ def check_room(folder: Path, size: int) -> None:
             f"The view bank will need {size / 1e9:.1f} GB, and {folder} has {free / 1e9:.1f} GB free. "
             "Set engine.bank_dir to a larger node-local disk, or lower method.view_bank or train.classifier_views."
         )
+
+
+class _Noise(NamedTuple):
+    """An example for the check of the fast paths."""
+
+    images: Tensor
+
+    def shaken(self, noise: float) -> "_Noise":
+        return _Noise(shaken(self.images, noise))
 
 
 class ViewBank:
@@ -72,7 +81,7 @@ class ViewBank:
 
     @staticmethod
     def _reserve(descriptor: int, size: int, folder: Path) -> None:
-        """Up front, because a mapped write to a full disk kills the process."""
+        """Claim the disk space now, because a mapped write to a full disk kills the process."""
         try:
             os.ftruncate(descriptor, size)
             if hasattr(os, "posix_fallocate"):
@@ -81,13 +90,13 @@ class ViewBank:
             raise RunError(f"No room for the view bank in {folder}: {error.strerror}. Set engine.bank_dir.") from None
 
     def fill(self, feed: Feed, extract: Extract, randaugment: bool) -> None:
-        """The ranks take turns at chunks that depend only on the plan, so any refill gives the same bits."""
+        """Compute all the features. The ranks take turns at chunks that depend only on the plan, and so do the bits."""
         _, views, width = self.features.shape
         rank, world_size = self.runtime.rank, self.runtime.world_size
         images = max(1, CHUNK_VIEWS // views)
         starts = range(0, len(self.ids), images * world_size)
 
-        prove_features(self.runtime, extract, self.runtime.piecewise_paths, images * views, feed.config.data.image_size)
+        self._check_fast_paths(extract, images * views, feed.config.data.image_size)
 
         def chunk(start: int, owner: int) -> np.ndarray:
             return self.ids[start + owner * images :][:images]
@@ -106,8 +115,17 @@ class ViewBank:
                 self.control.after_step()
         gather_objects(None, self.runtime.host_group)  # no rank reads until its node's writer is done
 
+    def _check_fast_paths(self, extract: Extract, rows: int, size: int) -> None:
+        def effects(example: _Noise, paths: Paths) -> Effects:
+            return {"features": {"a chunk": extract(example.images, paths)}}
+
+        if paths := self.runtime.piecewise_paths:
+            noise = torch.randn(2, rows, size, size, 3, generator=torch.Generator().manual_seed(0))
+            first, second = map(_Noise, noise.to(self.runtime.device).permute(0, 1, 4, 2, 3))
+            self.runtime.fast_paths.check(paths, effects, first, second, communicates=False)
+
     def move_to_gpu_if_it_fits(self) -> None:
-        """Call it after a step, when the memory that training needs is known. It takes up to half of what is left."""
+        """It may take half of the memory that training leaves. Call it after a step, when that is known."""
         device = self.runtime.device
         if device.type == "cuda":
             given_back = torch.cuda.max_memory_reserved(device) - torch.cuda.memory_reserved(device)

@@ -15,11 +15,11 @@ from harness.config import Config
 from harness.config.views import augmentation, evaluation_crop
 from harness.methods import Method, Stage, Task
 from harness.methods.lifecycle import supplied
-from harness.training.control import Control
+from harness.training.distributed import Control
 from harness.training.feed import Feed
 from harness.training.frozen import FrozenPath
 from harness.training.inference import Inference
-from harness.training.optimizers import OptimizerState
+from harness.training.optimizer import OptimizerState
 from harness.training.trainer import StageTrainer
 from sharding.dataset import LoaderOptions, Needs
 from sharding.device import to_device

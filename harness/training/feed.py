@@ -1,9 +1,9 @@
 """From the plan's draws to augmented images on the device."""
 
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -13,12 +13,16 @@ from torch import Tensor
 from harness.config import Config
 from harness.config.views import augmentation, evaluation_crop, training_crop
 from harness.methods import Batch, Stage
-from harness.training.runtime import Runtime
-from harness.training.waiting import DataWait
+from harness.training.distributed import Runtime
+from harness.training.fast_paths import shaken
+from harness.training.monitors import DataWait
 from sharding.dataset import Crop, Loader, Split
 from sharding.device import staged
 from sharding.plan import Draw, Plan, row_counts
 from sharding.randomness import make_key
+
+Tensors = dict[str, Tensor]
+NEXT = "next/"  # marks those of a graph's inputs that belong to the following step
 
 
 @dataclass
@@ -28,9 +32,15 @@ class Inputs:
     draw: Draw
     rank_labels: list[NDArray[np.int64]]
     key: int
-    tensors: dict[str, Tensor]
+    tensors: Tensors
     following: "Inputs | None" = None  # the next step's, if this step is to prepare them
-    prepared: bool = False  # `tensors` are those of `Step.prepare`
+    recording: bool = False  # `tensors` are a graph's
+    noise: float = 0  # the share by which the images are changed, to see what rounding can do to a step
+
+    @property
+    def is_prepared(self) -> bool:
+        """Whether the images are augmented, and have their frozen features."""
+        return "frozen" in self.tensors
 
     @property
     def counts(self) -> tuple[int, ...]:
@@ -42,8 +52,26 @@ class Inputs:
         """Those counts, and then the following step's."""
         return self.counts + (self.following.counts if self.following else ())
 
+    def shaken(self, noise: float) -> "Inputs":
+        return replace(self, noise=noise, following=self.following and self.following.shaken(noise))
+
+    def with_following(self) -> Tensors:
+        """A graph's inputs. The step's own come first, since they may lie where the following step's are copied to."""
+        theirs = self.following.tensors if self.following else {}
+        return self.tensors | {NEXT + name: tensor for name, tensor in theirs.items()}
+
+    def recorded_on(self, tensors: Tensors) -> "Inputs":
+        """The same step, reading a graph's copies of `with_following()`."""
+        own = {name: tensors[name] for name in self.tensors}
+        theirs = {name.removeprefix(NEXT): tensor for name, tensor in tensors.items() if name not in own}
+        return replace(
+            self, tensors=own, recording=True, following=self.following and self.following.recorded_on(theirs)
+        )
+
 
 class Feed:
+    """Fetches draws from the loader, and makes batches of them."""
+
     def __init__(self, config: Config, runtime: Runtime, loader: Loader, labels: NDArray[np.int32]) -> None:
         self.config, self.runtime, self.loader, self.labels = config, runtime, loader, labels
 
@@ -92,15 +120,20 @@ class Feed:
                 tensors |= {name: staged(values, runtime.device) for name, values in arrays.items()}
                 yield Inputs(draw, rank_labels, make_key(plan.key, "step", step), tensors)
 
-    def batch(self, inputs: Inputs, tensors: Mapping[str, Tensor], old_classes: int) -> Batch:
-        """`tensors` are those of `inputs`, on the device."""
-        keys = inputs.draw.keys
+    def batch(self, inputs: Inputs, old_classes: int) -> Batch:
+        """Move a step's inputs to the device, and augment them there."""
+        tensors = {name: tensor.to(self.runtime.device, non_blocking=True) for name, tensor in inputs.tensors.items()}
+        keys, images = inputs.draw.keys, tensors.get("images")
         assert keys is not None
-        images = tensors.get("images")
         if images is None:
             images = augmentation(self.config).apply(tensors["pixels"], tensors)
+        frozen = tensors["banked"].float() if "banked" in tensors else tensors.get("frozen")
+        if inputs.noise:
+            images = shaken(images, inputs.noise)
+            frozen = None if frozen is None else shaken(frozen, inputs.noise)
         batch = Batch(self._laid_out(images), len(keys), old_classes, inputs.rank_labels, keys.ravel(), inputs.key)
         batch.all_labels, batch.ids = tensors["labels"], np.tile(inputs.draw.ids, len(keys))
+        batch.frozen, batch.recording = frozen, inputs.recording
         return batch
 
     def _laid_out(self, images: Tensor) -> Tensor:

@@ -1,8 +1,9 @@
-"""The fast path for modules that no longer learn: no gradients, BatchNorm folded, low precision."""
+"""Running modules that no longer learn: no gradients, BatchNorm folded, low precision."""
 
 import copy
 import logging
 from collections.abc import Callable, Sequence
+from typing import Any, TypeGuard
 from weakref import WeakKeyDictionary
 
 import torch
@@ -11,12 +12,11 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from harness.models.convnet import PooledConv
 from harness.models.network import is_frozen
-from harness.training.compilation import compile_extractors, kernels_of
-from harness.training.fast_paths import CUDA_GRAPHS, PLAIN, Paths
-from harness.training.fusion import fuse
-from harness.training.graphs import Graph
+from harness.models.resnet import Block, ResNet
+from harness.training.cuda_graphs import LOOK_AHEAD, RECORDING, Graph
+from harness.training.distributed import Runtime
+from harness.training.fast_paths import CUDA_GRAPHS, PLAIN, Paths, compile_extractors, kernels_of
 from harness.training.int8 import LARGEST_ERROR, Int8Extractor
-from harness.training.runtime import Runtime
 
 log = logging.getLogger(__name__)
 Forward = Callable[[Tensor], Tensor]
@@ -52,7 +52,6 @@ def folded(module: nn.Module) -> nn.Module:
 
 
 def _loop(modules: Sequence[nn.Module]) -> Forward:
-    # The cast also copies each output, before a compiled graph can reuse its memory.
     return lambda images: torch.cat([module(images).float() for module in modules], dim=1)
 
 
@@ -99,11 +98,62 @@ def _grouped(modules: Sequence[nn.Module]) -> Forward:
     return forward
 
 
+class CudnnConv(nn.Module):
+    """relu(conv(x) + skipped), in one of cuDNN's kernels."""
+
+    def __init__(self, conv: nn.Conv2d) -> None:
+        super().__init__()
+        self.weight, self.bias = conv.weight, conv.bias
+        self.geometry: tuple[Any, Any, Any, int] = conv.stride, conv.padding, conv.dilation, conv.groups
+
+    def forward(self, x: Tensor, skipped: Tensor | None = None) -> Tensor:
+        x = x.to(self.weight.dtype)  # autocast does not know these operators
+        if skipped is None:
+            return torch.cudnn_convolution_relu(x, self.weight, self.bias, *self.geometry)
+        return torch.cudnn_convolution_add_relu(x, self.weight, skipped.to(x.dtype), 1.0, self.bias, *self.geometry)
+
+
+class FusedBlock(nn.Module):
+    def __init__(self, block: Block) -> None:
+        super().__init__()
+        self.first, self.second = CudnnConv(block.first[0]), CudnnConv(block.second[0])  # type: ignore[arg-type]
+        self.shortcut, self.picks_pixels = block.shortcut, block.picks_pixels
+
+    def forward(self, x: Tensor) -> Tensor:
+        skipped = self.shortcut(x[:, :, ::2, ::2] if self.picks_pixels else x)
+        return self.second(self.first(x), skipped)
+
+
+def _is_folded(pair: nn.Module) -> bool:
+    return [type(layer) for layer in pair.children()] == [nn.Conv2d, nn.Identity]
+
+
+def _is_plain(block: nn.Module) -> TypeGuard[Block]:
+    """A method may have changed a block, as UCIR takes the last ReLU out."""
+    if type(block) is not Block or type(block.activation) is not nn.ReLU:
+        return False
+    return _is_folded(block.first) and _is_folded(block.second)
+
+
+def fuse(module: nn.Module) -> None:
+    """For `engine.frozen=cudnn`: let the ResNets in `module` use fused kernels. Their BatchNorm must be folded."""
+    for resnet in [part for part in module.modules() if type(part) is ResNet]:
+        if any(part._forward_hooks or part._forward_pre_hooks for part in resnet.modules()):
+            continue
+        stem = resnet.stem
+        if _is_folded(stem[0]) and type(stem[1]) is nn.ReLU:
+            stem[0], stem[1] = CudnnConv(stem[0][0]), nn.Identity()  # type: ignore[index]
+        for stage in resnet.stages:
+            for name, block in list(stage.named_children()):
+                if _is_plain(block):
+                    stage.set_submodule(name, FusedBlock(block))
+
+
 class Extract:
     """Images [n, 3, S, S] -> float32 [n, k * d], by the fast `paths`, which are built for one shape."""
 
-    def __init__(self, forward: Forward, runtime: Runtime) -> None:
-        self.forward, self.runtime = forward, runtime
+    def __init__(self, forward: Forward, runtime: Runtime, stream: str = LOOK_AHEAD) -> None:
+        self.forward, self.runtime, self.stream = forward, runtime, stream
         self.graph: Graph[Tensor] | None = None
 
     def __call__(self, images: Tensor, paths: Paths = PLAIN) -> Tensor:
@@ -117,8 +167,8 @@ class Extract:
 
     def _replay(self, images: Tensor) -> Tensor:
         if self.graph is None:
-            forward = self.forward
-            self.graph = Graph(lambda tensors: forward(tensors["images"]), {"images": images}, images.device)
+            forward, example = self.forward, {"images": images}
+            self.graph = Graph(lambda tensors: forward(tensors["images"]), example, images.device, self.stream)
             self.graph.warm_up()
             self.graph.record()
         if images.shape != self.graph.inputs["images"].shape:
@@ -132,16 +182,13 @@ class FrozenPath:
     def __init__(self, runtime: Runtime, strategy: str = "loop") -> None:
         self.runtime, self.on_gpu = runtime, runtime.device.type == "cuda"
         self.strategy = strategy if self.on_gpu or strategy == "grouped" else "loop"
-        self.prepared: WeakKeyDictionary[nn.Module, nn.Module] = WeakKeyDictionary()
+        self.copies: WeakKeyDictionary[nn.Module, nn.Module] = WeakKeyDictionary()
 
     def features(self, extractors: Sequence[nn.Module]) -> Extract:
         if not self.runtime.tuned:
             return Extract(_loop(extractors), self.runtime)
-        for extractor in extractors:
-            if extractor not in self.prepared and is_frozen(extractor):  # any other may learn before the next call
-                self.prepared[extractor] = self._prepare(extractor)
         together = {"loop": _loop, "cudnn": _loop, "streams": _streams, "grouped": _grouped}[self.strategy]
-        forward = together([self.prepared[part] if is_frozen(part) else self._prepare(part) for part in extractors])
+        forward = together([self._prepared(extractor) for extractor in extractors])
         if not self.on_gpu and self.strategy == "loop":
             forward = _in_pieces(forward, extractors[0])
         return Extract(forward, self.runtime)
@@ -149,7 +196,8 @@ class FrozenPath:
     def int8_features(self, extractors: Sequence[nn.Module], sample: Tensor) -> Extract:
         """The same in int8, for images like those of `sample`. An extractor that amplifies the rounding is left out."""
         chosen: list[nn.Module] = []
-        for number, fast in enumerate(map(folded, extractors), start=1):
+        only_folded = self.runtime.tuned and self.runtime.precision == "fp32" and not self.runtime.compiled
+        for number, fast in enumerate(map(self._prepared if only_folded else folded, extractors), start=1):
             quantised = Int8Extractor(fast, sample)
             chosen.append(quantised if quantised.error <= LARGEST_ERROR else fast)
             if chosen[-1] is fast and self.runtime.rank == 0:
@@ -161,9 +209,12 @@ class FrozenPath:
 
     def teacher(self, module: nn.Module) -> Extract:
         """The same for a module that is fixed only for the present stage."""
-        return Extract(_loop([self._prepare(module) if self.runtime.tuned else module]), self.runtime)
+        return Extract(_loop([self._prepared(module) if self.runtime.tuned else module]), self.runtime, RECORDING)
 
-    def _prepare(self, module: nn.Module) -> nn.Module:
+    def _prepared(self, module: nn.Module) -> nn.Module:
+        """Its fast copy. That is kept only for a frozen module, since any other may learn before the next call."""
+        if is_frozen(module) and module in self.copies:
+            return self.copies[module]
         fast = folded(module)
         for layer in fast.modules():  # cast once what autocast would cast on every call
             if type(layer) in (nn.Conv2d, nn.Linear):
@@ -172,4 +223,6 @@ class FrozenPath:
             fuse(fast)
         elif self.runtime.compiled:
             compile_extractors(fast)
+        if is_frozen(module):
+            self.copies[module] = fast
         return fast

@@ -19,12 +19,11 @@ from harness.benchmark.stored import Stored
 from harness.benchmark.sums import Sums
 from harness.errors import RunError
 from harness.methods import Chunk, Features, Herd, Method, Score, Statistics, Survey, Task
-from harness.training.control import Control
+from harness.training.distributed import Control, seed_torch
+from harness.training.feature_cache import FixedFeatures, is_shared
 from harness.training.feed import Feed
-from harness.training.fixed_features import FixedFeatures, is_shared
 from harness.training.frozen import FrozenPath
 from harness.training.modes import differentiable
-from harness.training.step import seed_torch
 from sharding.collectives import gather_objects
 from sharding.device import to_device
 from sharding.errors import some
@@ -53,6 +52,8 @@ def _one_row_each(source: str, values: Tensor, chunk: Chunk) -> Tensor:
 
 
 class Inference:
+    """Carries out every phase that does not train, and the evaluation."""
+
     def __init__(self, benchmark: Benchmark, feed: Feed, frozen_path: FrozenPath, control: Control) -> None:
         self.benchmark, self.feed, self.frozen_path, self.control = benchmark, feed, frozen_path, control
         self.runtime = control.runtime

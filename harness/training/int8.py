@@ -30,7 +30,7 @@ def is_available() -> bool:
 
 
 def can_quantise(extractor: nn.Module) -> bool:
-    """Only our own networks as they were built. A method may have changed one, as UCIR takes the last ReLU out."""
+    """Whether it is one of our own networks as it was built. A method may change one, as UCIR takes a ReLU out."""
     parts = list(extractor.modules())
     return (
         type(extractor) in (ResNet, ConvNet)
@@ -40,7 +40,7 @@ def can_quantise(extractor: nn.Module) -> bool:
 
 
 def device_takes_int8(config: Config, device: torch.device) -> bool:
-    """`train.frozen_precision=int8` is refused where it does not."""
+    """Whether the device can run int8 extractors. If not, `train.frozen_precision=int8` is refused."""
     is_possible = device.type == "cpu" and is_available()
     if config.train.frozen_precision == "int8" and not is_possible:
         raise InputError("train.frozen_precision=int8 needs an x86 CPU with AVX2 as the device. Use auto or same.")
@@ -120,7 +120,7 @@ def _pooled(x: Tensor) -> Tensor:
 
 
 class Int8Block(nn.Module):
-    """It may overwrite its input."""
+    """A residual block. It may overwrite its input."""
 
     def __init__(self, block: Any, sample: Tensor, source: Grid) -> None:
         super().__init__()

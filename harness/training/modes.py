@@ -1,7 +1,8 @@
 """Put a method's modules into the state that one stage needs, and take them out again."""
 
 import functools
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -13,10 +14,9 @@ from harness.methods import Method, Stage, Statistics
 from harness.models.network import Extractor, unfrozen
 from harness.models.pretrained import Pretrained
 from harness.models.resnet import Block
-from harness.training.compilation import compiled_extractors
-from harness.training.fast_paths import COMPILE, CUDA_GRAPHS, Paths
-from harness.training.optimizers import Trained
-from harness.training.runtime import Runtime
+from harness.training.distributed import Runtime
+from harness.training.fast_paths import Effects, compiled_extractors
+from harness.training.optimizer import Engine, Trained
 from sharding.batchnorm import BatchNorm, adapted_batch_norm
 
 
@@ -24,13 +24,8 @@ def trained_modules(stage: Stage) -> list[nn.Module]:
     return [module for part in stage.trains if isinstance(part, nn.Module) for module in unfrozen(part)]
 
 
-def changing_modules(method: Method, stage: Stage) -> list[nn.Module]:
-    """All whose own parameters or buffers a step could change."""
-    return list(dict.fromkeys([*unfrozen(method), *trained_modules(stage)]))
-
-
 def trained_parameters(method: Method, stage: Stage) -> dict[str, nn.Parameter]:
-    """By their names in the method, which is how the optimiser's state is saved."""
+    """The parameters that a stage trains, by the names under which the optimiser's state is saved."""
     wanted = {part for part in stage.trains if isinstance(part, nn.Parameter)}
     wanted |= {parameter for module in trained_modules(stage) for parameter in module.parameters(recurse=False)}
     named = {name: parameter for name, parameter in method.named_parameters() if parameter in wanted}
@@ -94,7 +89,8 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 
 @contextmanager
-def training_mode(method: Method, stage: Stage, runtime: Runtime, paths: Paths) -> Iterator[None]:
+def training_mode(method: Method, stage: Stage, runtime: Runtime) -> Iterator[None]:
+    """Only the stage's modules learn, with BatchNorm across the ranks, and compiled or recomputed extractors."""
     config, modules = method.config, trained_modules(stage)
     method.requires_grad_(False).eval()  # a trainable parameter that the loss does not reach would still decay
     for parameter in trained_parameters(method, stage).values():
@@ -113,8 +109,8 @@ def training_mode(method: Method, stage: Stage, runtime: Runtime, paths: Paths) 
             if config.engine.recompute:
                 for block in recomputed_blocks(extractor):
                     stack.enter_context(recomputed(block))
-            elif COMPILE in paths:
-                stack.enter_context(compiled_extractors(extractor, CUDA_GRAPHS in paths and runtime.world_size == 1))
+            elif runtime.compiled:
+                stack.enter_context(compiled_extractors(extractor))
         yield
 
 
@@ -134,3 +130,47 @@ def differentiable(method: Method, phase: Statistics) -> Iterator[dict[str, nn.P
     finally:
         for parameter, required in before.items():
             parameter.requires_grad_(required)
+
+
+@contextmanager
+def rolled_back(method: Method, stage: Stage, engine: Engine) -> Iterator[Callable[[], Effects]]:
+    """Put the weights, the buffers and the optimiser back afterwards, in place. Yields a reader of their changes."""
+    changing = {*unfrozen(method), *trained_modules(stage)}
+    modules = [(prefix, module) for prefix, module in method.named_modules() if module in changing]
+    buffers = [(module, dict(module.named_buffers(recurse=False))) for _, module in modules]
+    weights = {name: own for prefix, module in modules for name, own in module.named_parameters(prefix, False)}
+    kinds: dict[str, Mapping[str, torch.Tensor]] = {
+        "weights": weights | dict(engine.parameters),
+        "statistics": {name: own for prefix, module in modules for name, own in module.named_buffers(prefix, False)},
+        "moments": {f"number {number}": own for number, own in enumerate(engine.state_tensors())},
+    }
+    before = {now: now.detach().clone() for tensors in kinds.values() for now in tensors.values()}
+    updates = engine.updates
+
+    def changes() -> Effects:
+        return {
+            kind: {name: now.detach() - before[now] for name, now in tensors.items() if now.is_floating_point()}
+            for kind, tensors in kinds.items()
+        }
+
+    try:
+        yield changes
+    finally:
+        engine.updates = updates
+        for module, own in buffers:  # a user's loss may have put another tensor in a buffer's place
+            module._buffers.update(own)
+        for now, then in before.items():
+            now.data.copy_(then)
+
+
+def weights_checksum(module: nn.Module) -> int:
+    """The CRC-32 of the values that the module's `state_dict` holds."""
+    tensors = [
+        tensor
+        for part in module.modules()
+        for name, tensor in (part._parameters | part._buffers).items()
+        if tensor is not None and name not in part._non_persistent_buffers_set
+    ]
+    with torch.no_grad():
+        flat = torch._utils._flatten_dense_tensors(tensors) if tensors else torch.zeros(0)
+        return zlib.crc32(flat.detach().cpu().view(torch.uint8).numpy().data)

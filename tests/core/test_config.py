@@ -6,7 +6,7 @@ import yaml
 from harness import InputError
 from harness.config import load_config, parse_overrides
 from harness.config.files import shipped_names
-from harness.training.optimizers import learning_rate
+from harness.training.optimizer import learning_rate
 
 
 def test_every_method_resolves_on_every_preset_and_survives_its_own_config_file(tmp_path):

@@ -14,8 +14,8 @@ from harness.config import load_config
 from harness.models.backbones import build_extractor
 from harness.speed.meters import alternated
 from harness.storage.folder import read_results
+from harness.training.distributed import choose_precision
 from harness.training.frozen import _in_pieces, folded
-from harness.training.runtime import choose_precision
 from launchers.commands.bench import print_figures
 from tests.core.test_world_size import new_executor, third_task
 from tests.float64 import assert_same_losses, run_in_float64
@@ -69,7 +69,7 @@ def test_a_large_batch_in_pieces_gives_the_same_features():
 def test_outside_training_an_extractor_sees_an_image_once(tmp_path):
     def counted():
         from harness.models.resnet import ResNet
-        from harness.training.control import Control
+        from harness.training.distributed import Control
 
         forward, vote, passes, state = ResNet.forward, Control.each, Counter(), {}
 
@@ -98,8 +98,8 @@ def bank_and_fresh_features(ranks_folder):
     trainer.fill_bank()
     assert not list(ranks_folder.iterdir())
     with trainer.session() as remaining:
-        for batch in map(trainer.arithmetic.batch, remaining):
-            torch.testing.assert_close(batch.frozen, trainer.arithmetic.extract(batch.images), rtol=1e-3, atol=1e-4)
+        for batch in map(trainer.batch, remaining):
+            torch.testing.assert_close(batch.frozen, trainer.extract(batch.images), rtol=1e-3, atol=1e-4)
     return trainer.bank.features.tobytes()
 
 
@@ -142,7 +142,7 @@ def test_fp16_lowers_its_loss_scale_until_steps_succeed(zero_stage):
     torch.testing.assert_close(momentum, exact, atol=0.01, rtol=0.02)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.system
 def test_the_benchmark_runs_on_two_ranks_and_counts_their_collectives(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # it keeps its speeds there
     small = ["model.width=2", "train.batch_size=8", "engine.device=cpu"]

@@ -96,10 +96,10 @@ def test_a_network_that_a_method_has_changed_stays_in_floating_point(change):
 
 def features_by_view(precision):
     trainer = third_task(new_executor(load_config("demo", TINY | {"train.frozen_precision": precision})))
-    found, step = {}, trainer.arithmetic
+    found = {}
     with trainer.session() as remaining:
-        for batch in map(step.batch, remaining):
-            found |= dict(zip(batch.keys.tolist(), step.extract(batch.images).tolist(), strict=True))
+        for batch in map(trainer.batch, remaining):
+            found |= dict(zip(batch.keys.tolist(), trainer.extract(batch.images).tolist(), strict=True))
     return found
 
 

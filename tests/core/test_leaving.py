@@ -33,4 +33,4 @@ def test_the_threads_of_a_runs_last_collectives_end_before_python_does(tmp_path)
     for rank in "01":
         after_the_run, at_exit = map(int, (tmp_path / rank).read_text().split())
         assert after_the_run > 0
-        assert at_exit <= after_the_run / 3  # of the three groups only the world may stay, and it is idle by then
+        assert at_exit <= after_the_run / 2  # of the two groups only the world may stay, and it is idle by then

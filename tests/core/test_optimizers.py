@@ -13,7 +13,7 @@ from harness.config.files import shipped_names
 from harness.methods.lifecycle import new_method, phases
 from harness.storage.folder import read_results
 from harness.training.modes import to_optimise
-from harness.training.optimizers import Muon, Trained, build_optimizer, learning_rate, orthogonalised
+from harness.training.optimizer import Muon, Trained, build_optimizer, learning_rate, orthogonalised
 from tests.methods.watching import assert_same_losses_on_two_ranks, without_pages
 from tests.pretrained.material import without_hub
 from tests.support import TINY, assert_same_run, cil, logged, on_ranks, run_interrupted, words

@@ -15,10 +15,9 @@ from harness.config import load_config
 from harness.errors import RunError
 from harness.experiment import progress
 from harness.storage.folder import read_metrics
-from harness.training import gradients
+from harness.training import optimizer
+from harness.training.distributed import start_runtime
 from harness.training.executor import Executor
-from harness.training.groups import gradient_group
-from harness.training.runtime import start_runtime
 from sharding.collectives import rank
 from tests.core.test_world_size import new_executor, third_task
 from tests.support import TINY, assert_same_run, on_ranks, run_interrupted, run_tiny
@@ -29,7 +28,7 @@ BRIEF |= {"train.batch_size": 17, "train.warmup": 1, "stages.balance.epochs": 2,
 
 
 def in_small_buckets(function, *args):
-    gradients.BUCKET_BYTES = 4096
+    optimizer.EARLY_BUCKET_BYTES = 4096
     return function(*args)
 
 
@@ -50,22 +49,22 @@ def test_overlap_changes_no_bit_of_a_run_even_one_that_is_stopped(tmp_path, rank
 def test_gradients_leave_during_the_backward_pass_and_the_next_features_come_before_the_wait():
     def order(overlap):
         trainer, seen = third_task(new_executor(load_config("demo", TINY | {"engine.overlap": overlap}))), []
-        all_reduce, extract, wait = dist.all_reduce, trainer.arithmetic.extract, dist.Work.wait
+        all_reduce, extract, wait = dist.all_reduce, trainer.extract, dist.Work.wait
 
         def note(event):
             seen.extend([event] if event not in seen else [])
 
         def sending(*args, group=None, **options):
-            if group is gradient_group():
+            if group is trainer.runtime.host_group and options.get("async_op"):
                 note("sent")
             return all_reduce(*args, group=group, **options)
 
         def waiting(work, *args):
-            if any(work is own for own in getattr(trainer.engine.exchange, "sent", [])):
+            if any(work is own for own in trainer.engine.exchange.sent):
                 note("waited")
             return wait(work, *args)
 
-        trainer.arithmetic.extract = lambda *args: note("frozen") or extract(*args)
+        trainer.extract = lambda *args: note("frozen") or extract(*args)
         with trainer.session() as remaining:
             trainer.step(next(remaining), 0.1)
             trainer.method.model.newest.stem[0][0].weight.register_hook(lambda _: note("backward ends"))
@@ -76,14 +75,14 @@ def test_gradients_leave_during_the_backward_pass_and_the_next_features_come_bef
 
     for on, off in on_ranks(2, in_small_buckets, lambda: (order(True), order(False))):
         assert on == ["sent", "backward ends", "frozen", "waited"]
-        assert off == ["frozen", "backward ends"]
+        assert off == ["frozen", "backward ends", "waited"]
 
 
 def test_a_parameter_that_one_rank_does_not_reach_gets_the_mean_and_one_reached_twice_is_refused():
     def exchange():
-        start_runtime(load_config("demo", TINY))
+        runtime = start_runtime(load_config("demo", TINY))
         first, second = (nn.Parameter(torch.ones(2048)) for _ in range(2))
-        exchange = gradients.GradientExchange([first, second], gradient_group())
+        exchange = optimizer.GradientExchange([first, second], runtime, early=True)
         with exchange.sending():
             (first * 3 + second * 5 if rank() else first).sum().backward()
         exchange.finish()

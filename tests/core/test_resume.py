@@ -36,7 +36,7 @@ MOMENTS = {
     "herding": "harness.training.inference.herd",
     "evaluation": "harness.methods.base.Method.scores",
     "bank": "harness.training.bank.gather",
-    "between stages": "harness.training.engine.Engine.close",
+    "between stages": "harness.training.optimizer.Engine.close",
     "saving": "os.fsync",
 }
 

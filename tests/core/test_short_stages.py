@@ -12,9 +12,9 @@ from harness.config.files import shipped_names
 from harness.config.short_stages import lengthened
 from harness.experiment.forecast import forecast
 from harness.methods import Batch
+from harness.methods.dytox import DyTox
 from harness.storage.folder import read_results
-from harness.training.chance import ChanceCheck
-from harness.training.step import Outcome
+from harness.training.monitors import ChanceCheck
 from tests.pretrained.material import without_hub
 from tests.support import TINY, cil, words
 
@@ -97,9 +97,9 @@ def test_milestones_that_a_stages_length_leaves_behind_are_pointed_out():
 
 
 def findings(labels, chance=None, **losses):
-    check = ChanceCheck(np.array(labels), steps=1)
+    check = ChanceCheck(np.array(labels), steps=1, method=DyTox)
     batch = Batch(torch.zeros(2), 1, 0, [np.zeros(2)], np.zeros(2), 0, chance=chance or {})
-    check.record(0, Outcome(batch, {name: torch.tensor(value) for name, value in losses.items()}, True))
+    check.record(0, batch, {name: torch.tensor(value) for name, value in losses.items()})
     return len(check.findings())
 
 

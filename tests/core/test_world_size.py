@@ -13,10 +13,9 @@ from harness.methods import Herd
 from harness.methods.lifecycle import expand, new_method, phases
 from harness.speed.baseline import PlainDER
 from harness.trained.loading import load_method
-from harness.training.control import Control
+from harness.training.distributed import Control, start_runtime
 from harness.training.executor import Executor
 from harness.training.fast_paths import PLAIN
-from harness.training.runtime import start_runtime
 from sharding.plan import Draw
 from sharding.randomness import derive
 from tests.float64 import assert_same_losses, run_in_float64
@@ -59,8 +58,8 @@ def third_task(executor, pattern=None):
 def one_step(executor, pattern):
     trainer = third_task(executor, pattern)
     with trainer.session() as remaining:
-        engine, step = trainer.open_engine(), trainer.arithmetic
-        losses = engine.forward(lambda: step.losses(step.batch(next(remaining)), PLAIN))
+        engine = trainer.open_engine()
+        losses = engine.forward(lambda: trainer.losses(trainer.batch(next(remaining)), PLAIN))
         engine.backward(losses["loss"])
         gradients = {name: engine.gradient(name).clone() for name in trainer.parameters}
         statistics = {name: buffer.clone() for name, buffer in trainer.method.named_buffers()}

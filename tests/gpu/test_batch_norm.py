@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from harness.config import load_config
-from harness.training.runtime import start_runtime
+from harness.training.distributed import start_runtime
 from sharding.batchnorm import adapted_batch_norm
 from sharding.collectives import all_sum, rank
 from tests.gpu.support import counted_launches, on_gpus, waits_refused

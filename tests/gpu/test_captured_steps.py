@@ -74,7 +74,7 @@ def single_steps(overrides):
             seen.append((losses | {"chance": float(outcome.batch.chance["cfc"])}, updates.cpu(), memory_rows))
             for name, parameter in trainer.parameters.items():
                 parameter.data.copy_(start[name])
-        return seen, bool(trainer.captured) and list(trainer.captured.graphs)
+        return seen, list(trainer.graphs)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_captured_steps_equal_plain_ones_as_the_memory_rows_and_the_rate_change(
     captured = on_gpus(ranks, single_steps, overrides | WITH_COLLECTIVES)
     plain = on_gpus(ranks, single_steps, overrides | PLAIN)
     for (steps, recorded), (expected, unrecorded) in zip(captured, plain, strict=True):
-        assert (recorded, unrecorded) == (graphs, False)
+        assert (recorded, unrecorded) == (graphs, [])
         assert len({memory_rows for *_, memory_rows in steps}) > 1
         for (losses, updates, _), (plain_losses, plain_updates, _) in zip(steps, expected, strict=True):
             assert losses == pytest.approx(plain_losses, abs=1e-5)
@@ -146,7 +146,7 @@ def test_a_run_with_the_warm_ups_reset_and_with_stops_equals_the_plain_one(on_th
     assert_close_runs(tmp_path, on_the_cpu)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.system
 def test_the_main_job_runs_all_ten_tasks_on_real_images(real_data, tmp_path):
     capped = {"data.train_per_class": 2, "data.test_per_class": 1, "protocol.memory": 100, "train.epochs": 2}
     capped |= {"model.width": 4, "model.blocks": 1, "model.stem": "cifar-strided", "train.warmup": 0}
@@ -154,3 +154,29 @@ def test_the_main_job_runs_all_ten_tasks_on_real_images(real_data, tmp_path):
     settings = capped | {"data.path": real_data / "cifar100", "engine.device": "cuda", "engine.compile": False}
     [results] = on_gpus(1, harness.run, "cifar100-b0-10", tmp_path, settings)
     assert (len(results["step_accuracy"]), results["precision"], results["dropped_fast_paths"]) == (10, "bf16", {})
+
+
+def test_the_next_steps_frozen_work_starts_first_on_its_own_stream_and_all_traffic_shares_one_communicator():
+    def step():
+        from tests.simulated_gpu.state import gpu
+
+        trainer, seen = third_task(new_executor(load_config("demo", ON_GPU | PLAIN))), []
+        extract, all_reduce = trainer.extract, torch.distributed.all_reduce
+
+        def note(event):
+            seen.append((event, "main" if gpu.stream is None else "side"))
+
+        trainer.extract = lambda *args: note("frozen") or extract(*args)
+        trainer.method.model.newest.register_forward_pre_hook(lambda *_: note("forward"))
+        trainer.method.model.newest.stem[0][0].weight.register_hook(lambda _: note("backward ends"))
+        torch.distributed.all_reduce = lambda values, **options: (
+            (options.get("async_op") and note("gradients sent")) or all_reduce(values, **options)
+        )
+        with trainer.session() as remaining:
+            trainer.step(next(remaining), 0.1)
+            seen.clear()
+            trainer.step(next(remaining), 0.1)
+        return seen, len(gpu.nccl_connected)
+
+    order = [("frozen", "side"), ("forward", "main"), ("backward ends", "main"), ("gradients sent", "main")]
+    assert on_gpus(2, step, simulated=True) == [(order, 1)] * 2

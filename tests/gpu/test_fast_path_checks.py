@@ -3,6 +3,8 @@
 import functools
 import logging
 import os
+from contextlib import suppress
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
@@ -13,11 +15,13 @@ from harness.config import load_config
 from harness.config.files import shipped_names
 from harness.methods.der import DER
 from harness.storage.folder import read_results
+from harness.training import fast_paths
 from harness.training.executor import Executor
 from sharding.collectives import rank
-from tests.gpu.support import EXACT, ON_GPU, PLAIN, WITH_COLLECTIVES, on_gpus
+from tests.core.test_world_size import new_executor, third_task
+from tests.gpu.support import EXACT, ON_GPU, PLAIN, WITH_COLLECTIVES, on_gpus, start_on_gpus
 from tests.pretrained.material import needs_weights
-from tests.support import TINY, assert_same_run, logged, on_ranks, run_interrupted, run_tiny
+from tests.support import TINY, Ranks, assert_same_run, logged, on_ranks, run_interrupted, run_tiny
 
 BRIEF = {"protocol.classes": 4, "data.train_per_class": 4, "data.test_per_class": 2, "protocol.memory": 8}
 BRIEF |= {"train.frozen_precision": "same", "train.classifier_views": 0}  # so that every stage has frozen work
@@ -75,6 +79,56 @@ def test_a_fault_on_one_rank_drops_compilation_on_both(plain_on_two_ranks, tmp_p
     assert_same_run(tmp_path / "run", plain_on_two_ranks)
 
 
+def fails_on_the_extractor(graph, inputs):
+    if len(inputs) > 1:  # and not on the compiler's own small trial
+        raise OSError("planted: no space left for kernels")
+    return graph.forward
+
+
+def test_a_rank_that_leaves_the_others_in_batch_norm_says_why_and_ends_the_run(tmp_path):
+    def run():
+        fast_paths.PATIENCE_SECONDS = 1
+        compile_with(fails_on_the_extractor if os.environ["RANK"] == "1" else "eager")
+        with patch.object(fast_paths.log, "warning") as warning, pytest.raises(RuntimeError) as raised:
+            harness.run("demo", tmp_path, COMPILED)
+        return [call.args[0] for call in warning.call_args_list], raised.value
+
+    (silence, lost), ([warning], error) = Ranks(2, run).results(timeout=100)  # the collectives would wait for 600 s
+    assert "On rank 1" in warning and "no space left" in warning and not silence
+    assert isinstance(error, harness.RunError) and "engine.compile=false" in str(error)
+    assert "gloo/transport" in str(lost)
+
+
+def test_compilation_that_fails_on_every_rank_in_the_middle_of_a_step_is_dropped(plain_on_two_ranks, tmp_path):
+    def run():
+        compile_with(fails_on_the_extractor)
+        return run_with_warnings(tmp_path, COMPILED)[0]
+
+    assert all("no space left" in dropped["compile"] for dropped in on_ranks(2, run))
+    assert_same_run(tmp_path, plain_on_two_ranks)
+
+
+def test_in_bf16_the_check_notices_any_one_gradient_that_is_zero_and_allows_other_rounding():
+    def unnoticed():
+        settings = {"train.precision": "bf16", "train.frozen_precision": "same", "train.batch_size": 32}
+        trainer = third_task(new_executor(load_config("demo", TINY | settings)))
+        with trainer.session() as remaining:
+            inputs, effects = next(remaining), functools.partial(trainer._effects_of_backward, paths=fast_paths.PLAIN)
+            reference = fast_paths.Reference(effects, inputs, "bf16")
+            trainer.runtime = replace(trainer.runtime, precision="fp32")  # as fused kernels round less
+            found = effects(inputs)
+        reference.check(found)
+        missed = []
+        for name, gradient in found["gradients"].items():
+            with suppress(fast_paths.Disagreement):
+                reference.check(found | {"gradients": found["gradients"] | {name: gradient * 0}})
+                missed.append(name)
+        return missed, len(found["gradients"])
+
+    [(missed, tensors)] = on_ranks(1, unnoticed)
+    assert missed == [] and tensors > 30
+
+
 @pytest.mark.parametrize("zero_stage", [0, 2])
 def test_a_check_that_passes_changes_no_bit_of_the_run(tmp_path, zero_stage):
     settings = {"engine.zero_stage": zero_stage, "method.view_bank": 2, "train.warmup": 1}
@@ -102,7 +156,7 @@ def test_traced_global_batch_norm_equals_the_plain_one(plain_on_two_ranks, tmp_p
 def test_the_mark_outlives_a_restart_on_a_machine_where_the_path_holds(tmp_path):
     def run():
         config = load_config("demo", COMPILED)
-        with patch("harness.training.proof.try_compiler", side_effect=[OSError("no Python.h"), *[None] * 9]):
+        with patch("harness.training.fast_paths.try_compiler", side_effect=[OSError("no Python.h"), *[None] * 9]):
             compile_with("eager")
             assert run_interrupted(config, tmp_path, lambda place: place[:2] == (1, 1) and place.stage_steps == 1)
 
@@ -110,7 +164,7 @@ def test_the_mark_outlives_a_restart_on_a_machine_where_the_path_holds(tmp_path)
     assert read_results(tmp_path)["dropped_fast_paths"] == {"compile": "OSError: no Python.h"}
 
 
-@pytest.mark.exhaustive
+@pytest.mark.system
 def test_no_method_is_compiled_again_after_its_third_task(tmp_path):
     """One process, so that the methods share graphs. SEED has two experts, so its second kind of stage is in task 3."""
 
@@ -186,6 +240,26 @@ def test_a_capture_that_fails_or_disagrees_leaves_the_plain_run(tmp_path, ranks,
     assert [len(warnings) for _, warnings in found] == [1, 0][:ranks]
     run(tmp_path / "plain", settings | PLAIN)
     assert_same_run(tmp_path / "captured", tmp_path / "plain")
+
+
+class InvalidatesItsCapture(DER):
+    capturable = True
+
+    def train_losses(self, batch):
+        if rank() == 1 and torch.cuda.is_current_stream_capturing():
+            torch.cuda.synchronize()
+        return super().train_losses(batch)
+
+
+@pytest.mark.cuda
+def test_a_capture_that_the_driver_gives_up_stops_every_rank_and_the_remedy_works(tmp_path):
+    settings = (
+        ON_GPU | BRIEF | WITH_COLLECTIVES | {"method": f"{__file__}:InvalidatesItsCapture", "protocol.classes": 2}
+    )
+    for _, error in start_on_gpus(2, harness.run, "demo", tmp_path, settings, simulated=True).outcomes():
+        assert isinstance(error, harness.RunError)
+        assert "not permitted when stream is capturing" in str(error) and "engine.cuda_graphs=false" in str(error)
+    assert on_gpus(2, harness.run, "demo", tmp_path, settings | PLAIN, simulated=True)[0]["status"] == "complete"
 
 
 @pytest.mark.cuda

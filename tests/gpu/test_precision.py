@@ -38,7 +38,7 @@ def test_every_way_to_run_frozen_extractors_gives_their_features(precision):
             for seed in range(2):  # recorded, then replayed
                 images = torch.randn(4, 3, 28, 28, generator=torch.Generator().manual_seed(seed)).cuda()
                 exact = torch.cat([extractor(images) for extractor in trainer.stage.frozen], dim=1)
-                fast = trainer.arithmetic.extract(images, trainer.runtime.fast_paths.open)
+                fast = trainer.extract(images, trainer.runtime.fast_paths.open)
                 found[strategy, seed] = float((fast - exact).norm() / exact.norm())
         return found
 

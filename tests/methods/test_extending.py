@@ -31,7 +31,7 @@ def test_dark_replay_compares_only_the_logits_that_an_exemplar_had():
     assert {name: loss.item() for name, loss in task.method.losses(batch).items()} == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.system
 def test_its_key_can_be_swept_and_weighs_its_loss(tmp_path):
     (tmp_path / "sweep.yaml").write_text(
         "method: grid\nparameters:\n  preset: {value: demo}\n  method.centre_weight: {values: [0.25, 2]}\n"

@@ -10,9 +10,8 @@ from harness.benchmark.data import checked_benchmark
 from harness.config import load_config
 from harness.methods import Statistics
 from harness.methods.lifecycle import new_method
-from harness.training.control import Control
+from harness.training.distributed import Control, start_runtime
 from harness.training.executor import Executor
-from harness.training.runtime import start_runtime
 from sharding.plan import Draw
 from tests.support import TINY, on_ranks
 

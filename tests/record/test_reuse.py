@@ -5,9 +5,11 @@ import shutil
 import pytest
 
 from harness.config import Schedule, load_config
-from harness.config.files import shipped, shipped_names
+from harness.config.files import shipped_names
+from harness.config.recipes import method_class
 from harness.reuse import prefix
 from harness.storage.folder import read_metrics, read_results
+from tests.pretrained.material import without_hub
 from tests.record.support import SMALL, contents, run, run_until
 from tests.support import assert_same_run, cil, on_ranks, words
 
@@ -65,8 +67,8 @@ def test_a_harmless_key_changes_no_bit(originals, tmp_path, case):
 def test_every_harmless_key_has_its_case():
     assert set(OTHER_SCHEDULE) | {"batch_size"} == set(Schedule.model_fields)
     tried = {key for overrides, *_ in CASES.values() for key in overrides} | {"protocol.order", "method.balance"}
-    tried |= {"method.aux_weight"}  # in the test of each known class
-    late = {key for keys in prefix.KNOWN.values() for key in keys}
+    tried |= set(LATE)
+    late = {key for method in RECIPES for key in method.late_keys}
     assert {*prefix.CLASS_KEYS, *prefix.MEMORY_KEYS, *prefix.FLOOR_KEYS, *late} <= tried
 
 
@@ -86,27 +88,44 @@ def test_a_stopped_run_gives_the_phases_that_it_has_reached(tmp_path):
     assert reused_and_same(tmp_path / "old", tmp_path / "b", {"method.lambda2": 2}) == steps_before(tmp_path / "old", 1)
 
 
-def recipe_of(name):
-    """A shipped method of this class, with two views if there is one."""
-    names = [n for n in shipped_names("methods") if shipped("methods", n).get("class") == f"harness.methods.{name}"]
-    two_views = f"{names[0]}-contrastive"
-    return two_views if two_views in shipped_names("methods") else names[0]
+# One shipped method of each class, with two views if there is one. Of those the last name stays.
+RECIPES = {method_class(name): name for name in sorted(shipped_names("methods"), key=lambda n: "contrastive" in n)}
+LATE = {"method.lambda2": 0.1, "method.aux": True, "method.delta": 3, "method.alpha_decay": True}
+LATE |= {"method.aux_weight": 0.5, "train.frozen_precision": "same", "train.classifier_views": 1}
+LATE |= {"method.kd_weight": 1, "method.penalty_weight": 9, "method.train_trunk": False, "method.interpolation": 0.5}
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("name", [name for name in prefix.KNOWN if name != "der:DER"])
-def test_each_known_class_ignores_later_tasks_and_its_late_keys(tmp_path, name):
-    method = {"method": recipe_of(name), "protocol.classes": 4, "train.epochs": 1}
+@pytest.mark.parametrize("name", [name for name in RECIPES.values() if name != "der-contrastive"])
+def test_each_class_ignores_later_tasks_and_its_late_keys(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    method = {"method": name, "protocol.classes": 4, "train.epochs": 1} | without_hub(name)
     method |= {"method.heads": 2, "method.patch": 4, "model.blocks": 1} if "dytox" in name else {}
-    method |= {"method.lambda1": 0.5} if name == "der:PyCILDER" else {}
-    late = {"method.lambda2": 0.1, "method.aux": name != "der:PyCILDER", "method.delta": 3, "method.alpha_decay": True}
-    late |= {"method.aux_weight": 0.5, "train.frozen_precision": "same", "train.classifier_views": 1}
-    changed = {key: value for key, value in late.items() if key in prefix.KNOWN[name]}
+    method |= {"method.lambda1": 0.5} if name in ("der-pycil", "memo") else {}
+    changed = {key: value for key, value in LATE.items() if key in method_class(name).late_keys}
+    changed |= {"method.aux": False} if name == "der-pycil" else {}
+    changed |= {"train.frozen_precision": "auto"} if "mcg" in name else {}  # its first task's gate reads it
     changed |= {f"stages.{stage}.lr": 0.004 for stage in load_config("demo", method).stages.keys() - {"first", "gate"}}
     base = {key: value for key, value in SMALL.items() if not key.startswith("stages.")}
     on_ranks(1, run, tmp_path / "old", method, base=base)
-    changed |= {"protocol.classes": 5, "protocol.tasks": [2, 3], "protocol.memory": 13}
+    sizes = [2, 1, 1] if name == "rpsnet" else [2, 3]
+    changed |= {"protocol.classes": sum(sizes), "protocol.tasks": sizes, "protocol.memory": 13}
     assert reused_and_same(tmp_path / "old", tmp_path, method | changed, base) == steps_before(tmp_path / "old", 1)
+    assert read_results(tmp_path / "new")["reused_from"]
+
+
+@pytest.mark.parametrize(
+    ("name", "later", "memory", "reason"),
+    [
+        ("rpsnet", ["cde"], 12, "classes in the head differs (4 -> 5)"),
+        ("coda-prompt", ["c", "d"], 12, "share the pool differs (2 -> 3)"),
+        ("tpcil", ["cd"], 8, "vertices a class differs (6 -> 4)"),
+    ],
+)
+def test_what_a_class_reads_ahead_counts_from_the_start(name, later, memory, reason):
+    old, new = (load_config("demo", {"method": name, "protocol.memory": size}) for size in (12, memory))
+    found = prefix.parting(old, ["ab", "cd"], new, ["ab", *later], [[prefix.Step("train", 9)]] * 3)
+    assert found.at == prefix.START and reason in found.reason
 
 
 @pytest.mark.parametrize(

@@ -23,6 +23,7 @@ class CUDAGraph:
         self.own = set()  # the addresses of what was allocated while recording
         self.borrowed = {}  # address -> (a weak reference to its allocation, its host storage, a copy of its bytes)
         self.number = None
+        self.invalidated = False  # by an operation that the driver does not permit in a capture
 
     def add(self, kernel, call):
         """We run the kernel to learn its output's shape. `finish` undoes what it wrote."""
@@ -95,4 +96,6 @@ def graph(cuda_graph, pool=None, stream=None, capture_error_mode="global"):
         yield
     finally:
         gpu.recording = None
+        if cuda_graph.invalidated:
+            raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
         cuda_graph.finish()

@@ -13,6 +13,7 @@ TAKING_HOST_SCALARS = ("_foreach", "fill", "masked_fill", "where")  # besides th
 
 def wait(reason):
     if gpu.recording:
+        gpu.recording.invalidated = True
         raise RuntimeError(f"CUDA error: operation not permitted when stream is capturing ({reason})")
     if gpu.sync_debug_mode in (2, "error"):
         raise RuntimeError(f"called a synchronizing CUDA operation ({reason})")
