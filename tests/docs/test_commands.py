@@ -34,38 +34,30 @@ from tests.sweeps.conftest import server as server
 ANIMALS = ("ant", "bee", "cat", "dog", "eel", "fox")
 
 
-def class_folders(folder, classes, train, photos):
-    for label, class_name in enumerate(classes):
+def class_folders(folder, classes, train, random, deep=False):
+    """No image is a copy of another."""
+    for class_name in classes:
         for split, count in (("train", train), ("val", 1)):
             (folder / split / class_name).mkdir(parents=True)
             for number in range(count):
-                os.link(
-                    photos[(7 * label + number) % len(photos)],
-                    folder / split / class_name / f"{number}{photos[0].suffix}",
-                )
+                shape, end, kind = ((32, 32), 4096, np.uint16) if deep else ((32, 32, 3), 256, np.uint8)
+                file = folder / split / class_name / f"{number}.{'png' if deep else 'jpg'}"
+                Image.fromarray(random.integers(0, end, shape, dtype=kind)).save(file)
 
 
 @pytest.fixture(scope="session")
 def inputs(tmp_path_factory):
     """Stand-ins for the datasets, with the real numbers of classes."""
-    folder, noise, random = (
-        tmp_path_factory.mktemp("inputs"),
-        tmp_path_factory.mktemp("noise"),
-        np.random.default_rng(0),
-    )
-    photos = [noise / f"{number}.jpg" for number in range(64)]
-    for photo in photos:
-        Image.fromarray(random.integers(0, 256, (32, 32, 3), dtype=np.uint8)).save(photo)
-    class_folders(folder / "data/cifar100", [f"class{label:02d}" for label in range(100)], 53, photos)
-    class_folders(folder / "data/imagenet", [f"n{label:08d}" for label in range(1000)], 2, photos)
-    class_folders(folder / "my-images", ANIMALS, 8, photos)
-    shutil.copy(photos[0], folder / "photo.jpg")
+    folder, random = tmp_path_factory.mktemp("inputs"), np.random.default_rng(0)
+    class_folders(folder / "data/cifar100", [f"class{label:02d}" for label in range(100)], 53, random)
+    class_folders(folder / "data/imagenet", [f"n{label:08d}" for label in range(1000)], 2, random)
+    class_folders(folder / "my-images", ANIMALS, 8, random)
+    class_folders(folder / "scans", ANIMALS, 3, random, deep=True)
+    shutil.copy(folder / "my-images/val/ant/0.jpg", folder / "photo.jpg")
 
     rows = [(file.relative_to(folder), file.parent.name, file.parts[-3]) for file in folder.glob("my-images/*/*/*")]
     table = "".join(f"../{file};{species};meadow;{split}\n" for file, species, split in rows)
     put(folder / "survey/labels.csv", f"file;species;site;split\n{table}".encode())
-    Image.fromarray(random.integers(0, 4096, (32, 32), dtype=np.uint16)).save(noise / "scan.png")
-    class_folders(folder / "scans", ANIMALS, 3, [noise / "scan.png"])
     settings = {"model_name": "der", "dataset": "cifar100", "convnet_type": "resnet32", "seed": [1993], "shuffle": True}
     put(
         folder / "exps/der.json", json.dumps(settings | {"init_cls": 10, "increment": 10, "memory_size": 2000}).encode()
