@@ -8,6 +8,6 @@ if TYPE_CHECKING:
 
 def open_dataset(path: str, *, download: bool = False, reading: "Reading | None" = None) -> "Dataset":
     """The dataset at `path`, whose layout says how it is read. `download` fetches CIFAR-100 there if it is missing."""
-    from sharding.packs import opening
+    from sharding.packs import reader
 
-    return opening.open_dataset(path, download=download, reading=reading)
+    return reader.open_dataset(path, download=download, reading=reading)

@@ -21,7 +21,7 @@ from sharding.loaders.threads import thread_pool
 from sharding.packs import beton, repair
 from sharding.packs.conversion import Conversion
 from sharding.packs.manifest import FORMATS, MANIFEST, UNFINISHED, VERSION, Entry, Manifest, read_manifest, write_index
-from sharding.packs.opening import open_dataset
+from sharding.packs.reader import open_dataset
 from sharding.sources.file_names import is_clutter
 from sharding.sources.source import SPLITS, Source
 

@@ -17,8 +17,7 @@ from sharding.errors import InputError, some
 from sharding.files.notes import digest
 from sharding.plan import Ids
 from sharding.sources import columns, splits
-from sharding.sources.classes import Labels
-from sharding.sources.rows import Images, Layout, Rows, RowSource, SplitLabels
+from sharding.sources.rows import Images, Labels, Layout, Rows, RowSource, SplitLabels
 
 ENDINGS = (".npz", ".npy")
 CLASS_LISTS = ("class_names", "classes", "label_names")

@@ -14,8 +14,7 @@ from sharding.files.notes import digest, files_stamp
 from sharding.files.places import Place
 from sharding.plan import Ids
 from sharding.sources import columns
-from sharding.sources.classes import Labels
-from sharding.sources.rows import Images, Layout, Rows
+from sharding.sources.rows import Images, Labels, Layout, Rows
 
 ENDINGS = (".beton", ".ffcv")
 # A file is a header, a description of each field, a row for each sample, the pages of data, and their allocations.

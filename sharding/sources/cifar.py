@@ -13,8 +13,7 @@ from sharding.dataset import Split
 from sharding.errors import InputError
 from sharding.files.lock import FolderLock
 from sharding.sources.arrays import ArrayImages, PixelSource
-from sharding.sources.classes import Labels
-from sharding.sources.rows import Layout, Rows, Splits
+from sharding.sources.rows import Labels, Layout, Rows, Splits
 
 URL = "https://www.cs.toronto.edu/~kriz/cifar-100-python.tar.gz"
 MD5 = "eb9058c3a382ffc7106e4002c42a8d85"

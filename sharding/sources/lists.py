@@ -1,4 +1,4 @@
-"""Images that a table names by their paths: `path label` lists, CSV files, and columns of Parquet."""
+"""Images that a table names by their paths: `path label` lists, CSV files, columns of Parquet, and CUB-200's lists."""
 
 import os
 import re
@@ -15,12 +15,10 @@ from sharding.dataset import Reading
 from sharding.errors import InputError, some
 from sharding.plan import Ids
 from sharding.sources import columns, splits
-from sharding.sources.classes import Labels
 from sharding.sources.file_names import canonical, is_image
-from sharding.sources.folders import Files
-from sharding.sources.rows import Rows, Splits, rows_by_split
+from sharding.sources.folders import Files, Folder
+from sharding.sources.rows import Labels, Layout, Rows, Splits, rows_by_split
 from sharding.sources.sheets import Sheet
-from sharding.sources.tree import Folder
 
 EXTENSIONS = (".jpg", ".png", ".jpeg", ".JPEG", ".JPG", ".tif", ".tiff")  # for ids that have none
 PROBES = 8
@@ -259,3 +257,28 @@ def _parsed(texts: Labels, origin: Path, accepted: bool) -> Labels:
             raise InputError(f"{origin} has the labels {some([other, text])}. Expected is one spelling of each class.")
     distinct, codes = np.unique(values, return_inverse=True)
     return Labels(codes.astype(np.int32)[texts.codes], distinct.tolist())
+
+
+CUB_FILES = ("images.txt", "image_class_labels.txt", "train_test_split.txt", "classes.txt")
+
+
+def cub_layout(root: Folder) -> Layout | None:
+    """CUB-200-2011 as downloaded: four lists, joined by the numbers that start their lines."""
+    if not all((root.path / name).is_file() for name in CUB_FILES):
+        return None
+    images, classes, is_train, names = (_by_number(root.path / name) for name in CUB_FILES)
+    place = {number: label for label, number in enumerate(names)}
+    try:
+        labels = Labels.among(list(names.values()), [place[classes[image]] for image in images], root.path)
+        answers = Labels.of(np.array([is_train[image] for image in images]), root.path)
+    except KeyError as error:
+        raise InputError(f"The lists in {root.path} do not all have the number {error}. Download it again.") from None
+    paths, origin = Paths([[f"images/{path}" for path in images.values()]]), root.path / CUB_FILES[0]
+    by_split = rows_by_split("is_train", answers, root.path / CUB_FILES[2])
+    found: Splits = {s: partial(listed_rows, paths, rows, labels, origin, root, s) for s, rows in by_split.items()}
+    return Layout("list", found)
+
+
+def _by_number(path: Path) -> dict[str, str]:
+    lines = (line.strip().partition(" ") for line in path.read_text("utf-8-sig", errors="replace").splitlines())
+    return {number: rest.strip() for number, _, rest in lines if number}

@@ -10,9 +10,9 @@ from sharding.files import transport
 from sharding.files.notes import digest
 from sharding.packs.manifest import INDEX, MANIFEST, UNFINISHED, Manifest, read_index, read_manifest
 from sharding.sources import splits
+from sharding.sources.detection import open_source
 from sharding.sources.file_names import is_clutter
 from sharding.sources.levels import check_levels
-from sharding.sources.opening import open_source
 from sharding.sources.shards import ShardSource
 from sharding.sources.source import SPLITS, Source
 

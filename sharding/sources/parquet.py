@@ -20,10 +20,9 @@ from sharding.files import images
 from sharding.files.notes import digest, files_stamp
 from sharding.plan import Ids
 from sharding.sources import columns, lists, source, splits
-from sharding.sources.classes import Labels
 from sharding.sources.file_names import is_image, require_whole_series
-from sharding.sources.rows import Images, Layout, Rows, RowSource, Splits, rows_by_split
-from sharding.sources.tree import Folder
+from sharding.sources.folders import Folder
+from sharding.sources.rows import Images, Labels, Layout, Rows, RowSource, Splits, rows_by_split
 
 
 class _File:
