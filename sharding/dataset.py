@@ -18,6 +18,12 @@ Split = Literal["train", "test"]
 ValueRange = tuple[float, float]  # the values that become black and white, in images of more than 8 bits
 Hashes = NDArray[np.uint64]
 RemoteChecksums = tuple[tuple[str, str], ...]  # the address and the SHA-256 of each remote shard
+# The layouts that a folder may be read as, by their names in data.layout and in the results.
+LAYOUT_NAMES = {
+    **{"folder": "class folders", "list": "images with label files", "parquet": "Parquet", "arrow": "Arrow"},
+    **{"arrays": "NumPy arrays", "cifar": "CIFAR's own files", "ilsvrc": "ImageNet's tars"},
+    **{"webdataset": "WebDataset shards", "beton": "FFCV files"},
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,9 @@ class Reading:
     label_column: str | None = None
     value_range: ValueRange | None = None
     accepted: bool = False  # a run has begun on this data, so missing shards or lost grey levels no longer stop it
+    layout: str | None = None  # which of a folder's readings to take
+    earlier_layout: str | None = None  # the one that a run began with, which it keeps while the folder has it
+    drops_alpha: bool = False  # ignore transparency, as the releases did
     remote_checksums: RemoteChecksums = ()  # as another rank has just found them, which spares fetching the shards
 
 
@@ -95,10 +104,13 @@ class Dataset(ABC):
     class_names: list[str]
     labels: dict[Split, NDArray[np.int32]]  # by sample id; an index into class_names
     fingerprint: str  # of a sample of the images. It only serves to compare with stored work that has no `content`
-    # For the results: "format", "max_side" (None unless resized), "skipped", and "value_range" if one is applied.
+    # For the results: "format", "max_side" (None unless resized), "skipped", "value_range" if one is applied, and
+    # "transparent" once `check` has met such an image.
     details: dict[str, Any]
     test_split: str | None = None  # the dataset's own name for it. Without one, labels["test"] is empty
+    layout: str = ""  # how it was read, in words
     unused_splits: tuple[str, ...] = ()
+    unused_files: tuple[Path, ...] = ()  # label files and other data that lie beside it
     notices: tuple[str, ...] = ()  # what the user should know of how it was read
     remote_checksums: RemoteChecksums = ()
 
@@ -123,6 +135,10 @@ class Dataset(ABC):
 
     def check(self, split: Split, ids: Ids) -> None:  # noqa: B027 - packed and in-memory data were checked when read
         """Refuse, by name, any of these images that could not be loaded. Called before training starts."""
+
+    def are_alike(self, ids: Ids) -> bool:
+        """Whether these training images all show the same."""
+        return not np.ptp(self.checksums("train", ids))
 
     def checksums(self, split: Split, ids: Ids) -> NDArray[np.uint32]:
         """The CRC-32 of each of these images, as it is stored."""

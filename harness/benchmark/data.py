@@ -50,6 +50,9 @@ def reading(config: Config, begun: Results | None = None) -> Reading:
         label_column=data.label_column,
         value_range=data.value_range,
         accepted=begun is not None or config.is_from_first_release,
+        layout=data.layout,
+        earlier_layout=begun["dataset"].get("format") if begun else None,
+        drops_alpha="dropped-alpha" in config.kept_rules,
     )
 
 
@@ -87,8 +90,14 @@ def benchmark_on(config: Config, dataset: Dataset, begun: Results | None = None,
 def checked_benchmark(config: Config, begun: Results | None = None, remote: RemoteChecksums = ()) -> Benchmark:
     """The tasks, once every image that they use is known to be readable."""
     benchmark = benchmark_on(config, configured_dataset(config, begun, remote), begun)
-    benchmark.dataset.check("train", np.concatenate(benchmark.train))
-    benchmark.dataset.check(benchmark.held_out_split, np.concatenate(benchmark.held_out))
+    dataset, trained = benchmark.dataset, np.concatenate(benchmark.train)
+    dataset.check("train", trained)
+    dataset.check(benchmark.held_out_split, np.concatenate(benchmark.held_out))
+    if not begun and len(trained) > 1 and dataset.are_alike(trained):
+        raise InputError(
+            f"All {len(trained):,} training images in {config.data.path} show the same picture, so there is nothing to "
+            "learn. Open a few. If they are blank, export them again, or give the source of a pack in its place."
+        )
     return benchmark
 
 

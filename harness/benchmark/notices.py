@@ -28,15 +28,34 @@ def scored_on(config: Config, benchmark: Benchmark) -> str:
     return f"{count} of the split {benchmark.dataset.test_split or 'test'}"
 
 
+def description(benchmark: Benchmark) -> list[str]:
+    """How the data was read, unless it is built in."""
+    dataset = benchmark.dataset
+    if not dataset.layout or dataset.details["format"] == "demo":
+        return []
+    names, used = dataset.class_names, {*benchmark.class_order, *benchmark.empty_classes}
+    train, test = (len(dataset.labels[split]) for split in ("train", "test"))
+    counts = f"{train:,} training and {test:,} test images" if dataset.test_split else f"{train:,} images"
+    found = [f"The data is read as {dataset.layout}: {counts} of {len(names):,} classes ({some(names)})."]
+    if unused := [name for label, name in enumerate(names) if label not in used]:
+        found.append(f"The protocol does not use these classes: {some(unused)}.")
+    return found
+
+
 def notices(config: Config, benchmark: Benchmark) -> list[str]:
     """Choices that were made for the user."""
     dataset, protocol = benchmark.dataset, config.protocol
-    found = starting_recipe(config)
+    found = description(benchmark) + starting_recipe(config)
     if config.data.test_fraction and dataset.test_split:
         found.append(f"The split {dataset.test_split} is not used. To score on it, add data.test_fraction=null.")
     elif benchmark.held_out_split == "test" and (rivals := held_out_names(dataset.unused_splits)):
         found.append(f"Scoring on {scored_on(config, benchmark)}, and not on {some(rivals)}. data.test_split chooses.")
-    if others := [name for name in dataset.unused_splits if not held_out_names([name])]:
+    others = [
+        name for name in dataset.unused_splits if benchmark.held_out_split == "train" or not held_out_names([name])
+    ]
+    if config.data.validation_per_class and not config.data.test_fraction and dataset.test_split:
+        others.insert(0, dataset.test_split)
+    if others:
         found.append(f"The images of these splits are not used: {some(others)}.")
     left_out = [label for label in benchmark.empty_classes if label not in benchmark.class_order]
     if left_out and protocol.dataset == "any" and not isinstance(protocol.order, list):
@@ -72,6 +91,10 @@ def doubts(config: Config, benchmark: Benchmark) -> list[str]:
     if not dataset.details:  # a stand-in
         return found
     found += _copies(benchmark)
+    if unused := some(f"{path.parent.name}/{path.name}" for path in dataset.unused_files):
+        found.append(f"These files are not used: {unused}. To read them, give them as data.path, or set data.layout.")
+    if dataset.details.get("transparent") and "dropped-alpha" in config.kept_rules:
+        found.append("This run goes on ignoring transparency, as it began. A new one lays such images on a ground.")
     if len(dataset.class_names) - len(benchmark.empty_classes) == 1:
         found.append(f"data.path has one class only ({some(benchmark.class_names)}), so every answer will be right.")
     if "-1" in benchmark.class_names and "0" in dataset.class_names:

@@ -73,7 +73,7 @@ class Benchmark:
         self.is_published = config.protocol.dataset != "any" and self.held_out_split == "test"
         self._is_unread = (planning and self.is_published) or dataset.details.get("format") == "synthetic"
         self._left_out = 0
-        self.scores_copies = "scored-copies" in getattr(config, "kept_rules", ())
+        self.scores_copies = "scored-copies" in config.kept_rules
         train = self._classes("train")
         held_out: list[Ids] = []
         if share := data.test_fraction:  # first, so that tuning on a validation set never sees these
@@ -105,14 +105,20 @@ class Benchmark:
     def _classes(self, split: Split) -> list[Ids]:
         groups = by_class(np.flatnonzero(self.labels[split] >= 0), self.labels[split])
         if missing := [name for label, name in enumerate(self.class_names) if label not in groups]:
-            present = np.unique(self.dataset.labels["test"])
-            odd = [self.dataset.class_names[label] for label in np.setdiff1d(present, self.dataset.labels["train"])]
-            only = f" Only the test split has {some(odd)}." if odd else ""
-            other = ", or test on a share of the training images with data.test_fraction" if split == "test" else ""
-            raise InputError(
-                f"data.path has no {split} images of {some(missing)}, and has some of {len(groups)} other classes."
-                f"{only} List the classes to learn in protocol.order{other}."
+            found = f"data.path has no {split} images of {some(missing)}, and has some of {len(groups)} other classes."
+            train, test = (np.unique(self.dataset.labels[own]) for own in ("train", "test"))
+            only_train, only_test = (
+                some(self.dataset.class_names[label] for label in np.setdiff1d(*pair))
+                for pair in ((train, test), (test, train))
             )
+            if only_train and only_test:
+                raise InputError(
+                    f"{found} Only the training split has {only_train}, and only the test split has {only_test}. If a "
+                    "class is spelt in two ways, rename one. Otherwise list the classes to learn in protocol.order."
+                )
+            only = f" Only the test split has {only_test}." if only_test else ""
+            other = ", or test on a share of the training images with data.test_fraction=0.2" if split == "test" else ""
+            raise InputError(f"{found}{only} List the classes to learn in protocol.order{other}.")
         return list(groups.values())
 
     def _without_copies(self, classes: list[Ids]) -> list[Ids]:

@@ -27,6 +27,7 @@ OPTIMIZERS = ("sgd", "adam", "adamw", "muon")
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Epochs = Annotated[int, Field(ge=1, le=100_000)]
+Layout = Literal["folder", "list", "parquet", "arrow", "arrays", "cifar", "ilsvrc", "webdataset", "beton"]
 BatchSize = Annotated[int, Field(ge=1, le=1 << 20)]
 # What a stored run may keep from the release that began it. `stored.py` says what each does.
 Rule = Literal["first-release", "float-frozen", "scored-copies", "dropped-alpha"]
@@ -58,6 +59,7 @@ class Data(Section):
     test_per_class: PositiveInt | None = None
     validation_per_class: NonNegativeInt | Literal["auto"] = 0  # "auto" is a tenth of each class
     test_fraction: Annotated[Annotated[float, Field(gt=0, lt=1)] | None, ADDED] = None
+    layout: Annotated[Layout | None, ADDED] = None
     test_split: Annotated[str | None, ADDED] = None
     image_column: Annotated[str | None, ADDED] = None
     label_column: Annotated[str | None, ADDED] = None

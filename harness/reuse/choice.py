@@ -109,6 +109,10 @@ def choose(
     partings = [parting(old.config, old.classes, config, classes_of(benchmark), outline)]
     if "weights" in differences(old.identity, planned_identity(config)):
         partings.append(Parting(START, "the backbone's pretrained weights differ"))
+    if benchmark.dataset.details.get("transparent") and "dropped-alpha" in {*old.config.kept_rules} - {
+        *config.kept_rules
+    }:
+        partings.append(Parting(START, "it ignored the transparency of its images"))
     if grown and grown.reason:
         partings.append(Parting((grown.kept_tasks, 0), grown.reason))
     if not grown:

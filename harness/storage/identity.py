@@ -171,9 +171,11 @@ def named_parts(runs: Sequence[Identity]) -> list[dict[str, str | None]]:
         kinds.setdefault(name, run.data)
         names[run] = name
     with_copies = {names[run] for run in names if run.left_out}
+    transparent = {names[run] for run in names if run.data and run.data.details.get("transparent")}
+    ignoring = {run for run in names if names[run] in transparent and "dropped-alpha" in run.config.kept_rules}
     return [
         {
-            "data": names.get(run),
+            "data": f"{names[run]}, transparency ignored" if run in ignoring else names.get(run),
             "weights": _name_among(run.weights, runs) if run.weights else None,
             "code": " ".join(own[0][:8] for own in run.code.values() if own) or None,
             "inherited": digest(run.inherited)[:8] if run.inherited else None,

@@ -24,7 +24,7 @@ from sharding.plan import Ids
 
 log = logging.getLogger(__name__)
 # These choose among a dataset's images. On other data, the run's own values of them mean nothing.
-CHOOSING_KEYS = ("data.test_split", "data.test_per_class", "data.image_column", "data.label_column")
+CHOOSING_KEYS = ("data.layout", "data.test_split", "data.test_per_class", "data.image_column", "data.label_column")
 HOLDING_KEYS = ("data.test_fraction", "data.validation_per_class")  # may be switched off, to score on the test split
 READING_KEYS = ("data.value_range", "train.precision")
 

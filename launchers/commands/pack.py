@@ -30,6 +30,7 @@ def pack(
     quality: Annotated[int, typer.Option(help="The JPEG quality of shrunk images.")] = 90,
     skip_bad: Annotated[bool, typer.Option("--skip-bad", help="Leave out, and list, undecodable images.")] = False,
     workers: Annotated[int | None, typer.Option(help="Threads.", show_default="all cores")] = None,
+    layout: Annotated[str | None, typer.Option(help="As data.layout.")] = None,
     test_split: Annotated[str | None, typer.Option(help="As data.test_split.")] = None,
     image_column: Annotated[str | None, typer.Option(help="As data.image_column.")] = None,
     label_column: Annotated[str | None, typer.Option(help="As data.label_column.")] = None,
@@ -52,7 +53,7 @@ def pack(
         from sharding.dataset import Reading
         from sharding.packs import packing, repair
 
-        reading = Reading(test_split, "wanted", image_column, label_column, value_range)
+        reading = Reading(test_split, "wanted", image_column, label_column, value_range, layout=layout)
         options = packing.Packing(format_ or "webdataset", max_side, quality, skip_bad, workers, reading)
         console = Console(stderr=True)
         bar = Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console, transient=True)

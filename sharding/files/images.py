@@ -1,4 +1,4 @@
-"""Image files to pixels, by one set of rules: EXIF rotation is applied, alpha is dropped, the result is 8-bit RGB."""
+"""Image files to 8-bit RGB pixels, as a viewer shows them: upright, and laid on a ground where they are transparent."""
 
 import hashlib
 import io
@@ -19,7 +19,9 @@ from sharding.errors import InputError
 Pixels = NDArray[np.uint8]
 Stored = bytes | np.ndarray  # an image file, or values [height, width] or [height, width, channels]
 
-FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
+GROUNDS = (255, 0, 128)  # for transparent images, in order of preference
+FAINT, MOST_FAINT = 32, 0.05  # ink within so many levels of the ground is lost, and this share of it may be
 MAX_PIXELS = 80_000_000
 MAX_SIDE = 65_500  # JPEG's limit, and within FFCV's 16-bit sides
 MAX_FILE_BYTES = 256 * 2**20
@@ -60,23 +62,31 @@ def read_file(path: str | os.PathLike[str]) -> bytes:
         raise BadImageError(str(path), f"cannot be read ({error.strerror})") from error
 
 
+def has_image_header(path: Path) -> bool:
+    with suppress(Exception), Image.open(path, formats=FORMATS):  # Pillow raises many types for other files
+        return True
+    return False
+
+
 def image_hash(data: Stored) -> int:
     """64 bits that tell stored images apart: four bytes of the SHA-256, and then the CRC-32."""
     form, content = (b"", data) if isinstance(data, bytes) else (f"{data.dtype}{data.shape}".encode(), data.tobytes())
     return int.from_bytes(hashlib.sha256(form + content).digest()[:4]) << 32 | zlib.crc32(content)
 
 
-def read_image(path: str | os.PathLike[str], value_range: ValueRange | None = None) -> Pixels:
+def read_image(
+    path: str | os.PathLike[str], value_range: ValueRange | None = None, drops_alpha: bool = False
+) -> Pixels:
     """The picture in a file, uint8 [height, width, 3]."""
-    return decode(read_file(path), str(path), value_range)
+    return decode(read_file(path), str(path), value_range, drops_alpha)
 
 
-def decode(data: Stored, name: str, value_range: ValueRange | None = None) -> Pixels:
+def decode(data: Stored, name: str, value_range: ValueRange | None = None, drops_alpha: bool = False) -> Pixels:
     """The picture, uint8 [height, width, 3]. `name` is for the message if there is none."""
     if not isinstance(data, bytes):
-        return _from_values(data, value_range)
+        return _from_values(data, value_range, drops_alpha)
     if value_range and (values := deep_values(data)) is not None:
-        return _from_values(values, value_range)
+        return _from_values(values, value_range, drops_alpha)
     try:
         image = _open(data, name)
         if image.format in ("JPEG", "MPO") and _is_plain(image):
@@ -84,8 +94,8 @@ def decode(data: Stored, name: str, value_range: ValueRange | None = None) -> Pi
         ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip rather than scale
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        if image.mode == "P":  # a palette may carry alpha
-            image = image.convert("RGBA")
+        if image.has_transparency_data:
+            return _flattened(np.asarray(image.convert("RGBA")), drops_alpha)
         return np.array(image.convert("RGB"))
     except BadImageError:
         raise
@@ -93,6 +103,29 @@ def decode(data: Stored, name: str, value_range: ValueRange | None = None) -> Pi
         raise BadImageError(name, f"is not an image ({', '.join(FORMATS)})") from error
     except Exception as error:  # Pillow's decoders raise many types for damaged files
         raise BadImageError(name, f"cannot be decoded ({error})") from error
+
+
+def _flattened(rgba: Pixels, drops_alpha: bool) -> Pixels:
+    """The picture on white, or on black or grey if white would hide its ink. An alpha of only zeros means nothing."""
+    colours, alpha = rgba[..., :3], rgba[..., 3:]
+    if drops_alpha or alpha.min() == 255 or not alpha.any():
+        return np.ascontiguousarray(colours)
+    ink, darkest, lightest = alpha[..., 0], colours.min(2), colours.max(2)
+    lost = {own: ink[(darkest > own - FAINT) & (lightest < own + FAINT)].sum() / ink.sum() for own in GROUNDS}
+    ground = min(GROUNDS, key=lambda own: max(lost[own], MOST_FAINT))
+    share = alpha.astype(np.uint16)
+    return ((colours * share + ground * (255 - share) + 127) // 255).astype(np.uint8)
+
+
+def is_transparent(data: Stored) -> bool:
+    """Whether `drops_alpha` changes the picture of an image that `decode` accepts."""
+    with suppress(Image.UnidentifiedImageError, BadImageError):  # a TIFF that only OpenCV reads
+        if isinstance(data, bytes):
+            has_alpha = not data.startswith(b"\xff\xd8") and _open(data, "").has_transparency_data
+        else:
+            has_alpha = data.shape[2:] == (4,)
+        return has_alpha and not np.array_equal(decode(data, ""), decode(data, "", drops_alpha=True))
+    return False
 
 
 def deep_values(data: Stored) -> np.ndarray | None:
@@ -127,12 +160,15 @@ def usual_range(data: Stored, values: np.ndarray) -> ValueRange:
     return (0, 65535) if is_16_bit else (0, 255)
 
 
-def _from_values(values: np.ndarray, value_range: ValueRange | None) -> Pixels:
+def _from_values(values: np.ndarray, value_range: ValueRange | None, drops_alpha: bool) -> Pixels:
     if values.dtype != np.uint8:
         low, high = value_range or usual_range(values, values)
         levels = (np.nan_to_num(values.astype(np.float32), nan=low) - low) * (255 / (high - low))
         values = levels.clip(0, 255).round().astype(np.uint8)
     values = np.atleast_3d(values)
+    # A fourth channel may be another band of light. It is alpha where the other three show nothing.
+    if values.shape[2] == 4 and (values[..., :3] == values[0, 0, :3]).all():
+        return _flattened(values, drops_alpha)
     return np.ascontiguousarray(values[..., :3] if values.shape[2] >= 3 else values[..., :1].repeat(3, axis=2))
 
 

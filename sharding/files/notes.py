@@ -18,7 +18,7 @@ from sharding.files.lock import Busy, FolderLock
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
-NOTES_VERSION = 2
+NOTES_VERSION = 3
 SETTLED_NS = 2 * 10**9  # the coarsest clock that a file system stamps its files with
 
 

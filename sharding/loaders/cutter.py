@@ -18,6 +18,7 @@ class Cutter:
 
     value_range: ValueRange | None = None
     reduced_jpeg: bool = False
+    drops_alpha: bool = False
     # Leaving out the rows below the lowest box changes no pixel, but libjpeg warns of it on the standard error.
     stops_early: bool = False
 
@@ -46,7 +47,7 @@ class Cutter:
             else:
                 picture = self.decode_jpeg(data, name, frame.height, frame.width, factor)
         else:
-            picture = images.decode(data, name, self.value_range)
+            picture = images.decode(data, name, self.value_range, self.drops_alpha)
             boxes = [crops.box(crop, picture.shape[0], picture.shape[1], chance) for chance in chances]
         resample = crops.cut_bicubic if crop.interpolation == "bicubic" else self.resample
         for view, box in enumerate(boxes):

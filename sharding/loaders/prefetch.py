@@ -142,6 +142,7 @@ class PrefetchingLoader(Loader):
 
 class Readable(Protocol):
     value_range: ValueRange | None
+    drops_alpha: bool
 
     def stored(self, split: Split, sample: int) -> Stored: ...
 
@@ -154,7 +155,7 @@ class SourceLoader(PrefetchingLoader):
     """Reads a dataset's images where they lie."""
 
     def __init__(self, dataset: Dataset, options: LoaderOptions, source: Readable) -> None:
-        super().__init__(dataset, options, Cutter(source.value_range, options.reduced_jpeg))
+        super().__init__(dataset, options, Cutter(source.value_range, options.reduced_jpeg, source.drops_alpha))
         self._source = source
 
     def stored(self, split: Split, sample: int) -> Stored:

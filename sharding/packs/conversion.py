@@ -24,7 +24,10 @@ from sharding.sources.source import SPLITS, Source
 IMAGES_PER_PART = 512
 # `offset` is within the part, or -1 where the source's own file is used. A bad image has size 0.
 FACTS = np.dtype(
-    [("offset", "i8"), ("size", "u4"), ("crc", "u4"), ("height", "u2"), ("width", "u2"), ("plain", "?"), ("type", "S4")]
+    [
+        *[("offset", "i8"), ("size", "u4"), ("crc", "u4"), ("height", "u2"), ("width", "u2")],
+        *[("plain", "?"), ("transparent", "?"), ("type", "S4")],
+    ]
 )
 
 
@@ -103,14 +106,14 @@ def convert(
     name = source.name(split, sample)
     try:
         data = source.read(split, sample)
-        pixels = images.decode(data, name)
+        pixels = images.decode(data, name, None, source.drops_alpha)
     except images.BadImageError as error:
         return error
-    height, width = pixels.shape[:2]
+    (height, width), transparent = pixels.shape[:2], images.is_transparent(data)
     scale = 1.0 if max_side is None else max_side / max(height, width)
     if scale < 1:
         height, width = max(1, round(height * scale)), max(1, round(width * scale))
         smaller = cv2.resize(pixels, (width, height), interpolation=cv2.INTER_AREA)
         data = images.encode(np.asarray(smaller, np.uint8), quality)
     header = images.header(data, name)
-    return data, scale >= 1, (len(data), zlib.crc32(data), height, width, header.plain, header.extension)
+    return data, scale >= 1, (len(data), zlib.crc32(data), height, width, header.plain, transparent, header.extension)

@@ -130,7 +130,9 @@ def write(
 
 def _payload(samples: Conversion, split: Split, sample: int) -> bytes:
     data = samples.read(split, sample)
-    return data if samples.facts[split]["plain"][sample] else images.decode(data, f"{split} image {sample}").tobytes()
+    if samples.facts[split]["plain"][sample]:
+        return data
+    return images.decode(data, f"{split} image {sample}", None, samples.source.drops_alpha).tobytes()
 
 
 def _store(destination: Any, image: tuple[bytes, Any], malloc: Callable[[int], tuple[int, Any]]) -> None:

@@ -62,6 +62,7 @@ class Manifest:
     value_range: list[float] | None = None  # that its images were scaled from
     source_max_side: int | None = None  # if the source was itself resized
     source_content: str | None = None  # a pack that has it also has its original images' hashes in its index
+    transparent: bool = False  # whether any image is
 
     @property
     def content(self) -> str | None:

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from sharding.dataset import Reading
+from sharding.dataset import Dataset, Reading
 from sharding.errors import InputError, some, suggestion
 from sharding.files import images
 from sharding.files.atomic import atomically
@@ -66,11 +67,16 @@ def pack(path: str, out: Path, packing: Packing, progress: Progress = lambda *_:
     if packing.format == "ffcv":
         beton.adapter()
     _require_usable(out, path)
-    source = open_dataset(path, reading=replace(packing.reading, test="wanted", accepted=is_finished or _is_begun(out)))
+    reading = replace(packing.reading, test="wanted", accepted=is_finished or _is_begun(out))
+    if is_finished:  # the releases, whose packs have no content, ignored transparency
+        reading = replace(reading, drops_alpha=not read_manifest(str(out / MANIFEST)).source_content)
+    source = _opened(path, reading)
     if not isinstance(source, Source):
         raise InputError(f"{path} is an FFCV pack, which cannot be packed again. Give its source.")
     for notice in source.notices:
         log.warning(notice)
+    if source.unused_files:
+        log.warning(f"It is read as {source.layout}, without {some(own.name for own in source.unused_files)}.")
     if source.test_split and source.unused_splits:
         log.warning(
             f"{source.test_split} is packed as the test split, not {some(source.unused_splits)}. See --test-split."
@@ -98,6 +104,17 @@ def pack(path: str, out: Path, packing: Packing, progress: Progress = lambda *_:
     if is_finished:
         log.warning(f"Repaired what was damaged or missing in {out}: {some(entry.name for entry in damaged)}.")
     return manifest
+
+
+def _opened(path: str, reading: Reading) -> Dataset:
+    """`open_dataset`, with advice that names this command's options in place of a run's keys."""
+    try:
+        return open_dataset(path, reading=reading)
+    except InputError as error:
+        message = re.sub(
+            r"data\.(layout|test_split|\w+_column)(=?)", lambda key: f"--{key[1].replace('_', '-')}{key[2]}", str(error)
+        )
+        raise InputError(message.replace("data.path=", "").replace("data.path", "the source")) from error
 
 
 def _is_begun(out: Path) -> bool:
@@ -177,7 +194,8 @@ def _write(source: Source, out: Path, packing: Packing, progress: Progress) -> M
         test_split=source.test_split,
         value_range=source.details.get("value_range"),
         source_max_side=source.details["max_side"],
-        source_content=source.content,
+        source_content=None if source.drops_alpha else source.content,
+        transparent=any(facts["transparent"].any() for facts in samples.facts.values()),
     )
     manifest.write(out)
     return manifest

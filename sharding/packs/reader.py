@@ -25,6 +25,7 @@ def open_dataset(path: str, *, download: bool = False, reading: Reading | None =
         if reading.value_range:
             _scale(dataset, reading, path)
         if isinstance(dataset, Source):
+            dataset.drops_alpha = reading.drops_alpha
             dataset.notices += tuple(check_levels(dataset, path, reading.accepted))
     except OSError as error:
         raise InputError(f"Cannot read {error.filename or path} ({error.strerror}). Check its permissions.") from error
@@ -81,6 +82,9 @@ def open_pack(address: str, reading: Reading) -> Dataset:
     dataset.test_split = names[1] if manifest.counts["test"] else None
     if reading.image_column or reading.label_column:  # a run that had them may go on with a pack of its data
         dataset.notices = ("The columns of a pack were chosen by `cil pack`, so the keys for them have no effect.",)
+    dataset.layout = f"a pack ({manifest.format})"
+    if manifest.transparent:
+        dataset.details["transparent"] = True
     if manifest.value_range:
         dataset.details["value_range"] = manifest.value_range
     return dataset

@@ -61,8 +61,9 @@ def is_made_from(source: Source, folder: Path, manifest: Manifest) -> bool:
         outcome = convert(source, manifest.max_side, manifest.quality, split, sample)
         if isinstance(outcome, BadImageError):
             return None
-        data, _, (*_, is_plain, _) = outcome
-        return zlib.crc32(decode(data, "").tobytes() if manifest.format == "ffcv" and not is_plain else data)
+        data, _, (*_, is_plain, _, _) = outcome
+        is_raw = manifest.format == "ffcv" and not is_plain
+        return zlib.crc32(decode(data, "", None, source.drops_alpha).tobytes() if is_raw else data)
 
     with thread_pool("compare") as pool:
         for split in SPLITS:

@@ -44,7 +44,8 @@ class PixelSource(RowSource):
         return digest(self.class_names, *self.labels.values(), *pixels)
 
     def check(self, split: Split, ids: Ids) -> None:
-        """There is nothing to decode."""
+        if len(ids) and self.stored(split, 0).shape[2:] == (4,):  # type: ignore[union-attr]
+            super().check(split, ids)  # nothing can fail, but some may be transparent
 
     def stamp(self, split: Split, ids: Ids) -> str:
         return digest(self.fingerprint, split, super().stamp(split, ids))  # this fingerprint is of every value

@@ -4,9 +4,11 @@ A folder has one reading, several or none. Several are refused by name. The read
 never hands over to another.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from sharding.dataset import Reading, Split
@@ -14,10 +16,18 @@ from sharding.errors import InputError, some
 from sharding.files.transport import is_remote
 from sharding.sources import arrays, betons, cifar, folders, imagenet, lists, shards, sheets, splits
 from sharding.sources.file_names import ARCHIVES, canonical, is_numbered
-from sharding.sources.folders import WRAPPERS, Folder
+from sharding.sources.folders import Folder
 from sharding.sources.rows import Layout, Rows, Splits, name_classes
 from sharding.sources.source import Source
 from sharding.sources.webdataset_adapter import expand_braces
+
+LAYOUTS = (
+    "Expected are class folders (under train/ and val/, or with no split), images with a label file (.txt or .csv), "
+    "Parquet or Arrow, .npz, CIFAR, ImageNet's tars, WebDataset shards, FFCV files, or the output of `cil pack`. "
+    "data.download=true fetches CIFAR-100."
+)
+TABLES = (".parquet", ".arrow")
+Files = Mapping[str, Sequence[Path]]  # by split
 
 
 def open_source(path: str, reading: Reading, download: bool = False) -> Source:
@@ -26,7 +36,7 @@ def open_source(path: str, reading: Reading, download: bool = False) -> Source:
     train = _rows(layout, chosen["train"], path)
     source = None
     if "test" in chosen and reading.test == "unused":
-        # A sound test split stays part of the fingerprint, so that the same data has the same one in every run.
+        # A sound test split stays part of the identity, so that the same data has the same one in every run.
         with suppress(InputError, OSError):
             test = _rows(layout, chosen["test"], path)
             class_names, _ = name_classes({"train": train.labels, "test": test.labels}, path)
@@ -42,7 +52,7 @@ def open_source(path: str, reading: Reading, download: bool = False) -> Source:
     else:
         source.test_split = chosen["test"]
     source.unused_splits = tuple(name for name in layout.splits if name not in (chosen["train"], source.test_split))
-    source.notices += tuple(layout.notices)
+    source.layout, source.unused_files = str(layout), tuple(layout.unused)
     return source
 
 
@@ -66,14 +76,6 @@ def _alternatives(layout: Layout, chosen: dict[Split, str], reading: Reading) ->
     return f"That concerns the test split, {chosen['test']}. {another}{splits.WITHOUT_TEST}"
 
 
-LAYOUTS = (
-    "Expected are class folders (under train/ and val/, or with no split), images with a label file (.txt or .csv), "
-    "Parquet or Arrow, .npz, CIFAR, ImageNet's tars, WebDataset shards, FFCV files, or the output of `cil pack`. "
-    "data.download=true fetches CIFAR-100."
-)
-TABLES = (".parquet", ".arrow")
-
-
 def find_layout(path: str, reading: Reading, download: bool = False) -> Layout:
     if not path:
         raise InputError(f"The dataset's path is empty. {LAYOUTS}")
@@ -93,71 +95,88 @@ def find_layout(path: str, reading: Reading, download: bool = False) -> Layout:
         return layout
     archives = [archive.name for archive in root.files(ARCHIVES)]
     remedy = f"Unpack {some(archives)} into a folder of your own, and give that." if archives else LAYOUTS
-    raise InputError(f"{path} holds no dataset: it has {root.described()}. {remedy}")
+    of_kind = f" for data.layout={reading.layout}" if reading.layout else ""
+    raise InputError(f"{path} holds no dataset{of_kind}: it has {root.described()}. {remedy}")
 
 
 def _of_folder(root: Folder, reading: Reading) -> Layout | None:
-    """The first layout that has a training and a held-out split, or else the first of any."""
-    first = None
-    for layout in _named(root, reading):
-        if layout.has_both_splits:
-            return layout
-        first = first or layout
-    return first or next(_guessed(root, reading), None)
+    """The one reading of the best rank, or None. It names the other readings and label files as not used."""
+    found, wanted = list(_named(root, reading)), reading.layout or reading.earlier_layout
+    if not any(own.kind == wanted if wanted else own.kind != "arrays" or own.has_both_splits for own in found):
+        found += _unnamed(root, reading)
+    of_kind = [own for own in found if own.kind == wanted]
+    if not of_kind and (wanted or not found) and (inner := root.wrapped()) and (own := _of_folder(inner, reading)):
+        of_kind = [own] if own.kind == wanted or not found else []
+    possible = of_kind or ([] if reading.layout else found or list(_unlikely(root, reading)))
+    if not possible:
+        return None
+    best, *rivals = (own for own in possible if own.rank == min(other.rank for other in possible))
+    if rivals and not reading.accepted:
+        kinds = [f"data.layout={kind}" for kind in dict.fromkeys(own.kind for own in (best, *rivals))]
+        choice = f"Choose with {' or '.join(kinds)}" if kinds[1:] else "Give the folder or the file of one as data.path"
+        raise InputError(f"{root.path} can be read as {', or as '.join(map(str, (best, *rivals)))}. {choice}.")
+    others = [path for own in found if own.kind != "folder" for path in own.files] + _label_files_in(root)
+    return replace(best, unused=[path for path in dict.fromkeys([*best.unused, *others]) if path not in best.files])
 
 
 def _named(root: Folder, reading: Reading) -> Iterator[Layout]:
-    """The layouts that the names of files and folders show, from the surest."""
+    """The readings that the names of files and folders show."""
     if layout := cifar.layout(root.path):
-        yield layout
+        yield replace(layout, doubt=-1)  # it is fetched into folders that hold other datasets
     if (root.path / imagenet.TRAIN_TAR).exists() and not {"train", "val"} <= set(map(str.lower, root.folders)):
         yield shards.ilsvrc_layout(root.path)
-    for ending in TABLES:
-        for files in root.split_files((ending,), _is_own_table):
-            from sharding.sources import parquet
-
-            if parquet.has_images(next(iter(files.values()))[0]):
-                yield parquet.layout(files, root, reading)
     kaggle = imagenet.kaggle_images(root.path)
-    loose = partial(_loose_layout, Folder(kaggle) if kaggle else root, reading)
-    # Unpacking can leave tars beside the class folders that came out of them.
-    is_unpacked = kaggle or any(root.folders[name].folders for name in splits.training_names(root.folders))
-    if is_unpacked and (layout := loose()):
-        yield layout
-    for ending in shards.ENDINGS:
-        for files in root.split_files((ending,)):
-            if splits.UNSPLIT not in files:
-                yield shards.layout(files, reading, whole=True)
-    if layout := lists.cub_layout(root):
-        yield layout
-    for files in root.split_files(betons.ENDINGS):
-        yield betons.layout(files, reading)
-    if not is_unpacked and (layout := loose()):
-        yield layout
-    for files in root.split_files((".npz",)):
-        yield arrays.layout(files, reading)
-    for files in root.split_files((".npy",)):
-        if splits.UNSPLIT not in files or not root.folders:
-            yield arrays.layout(files, reading)
+    loose = _loose_layout(Folder(kaggle) if kaggle else root, reading)
+    yield from filter(None, [loose, lists.cub_layout(root)])
+    for endings in (*zip(TABLES), *zip(shards.ENDINGS), betons.ENDINGS, *zip(arrays.ENDINGS)):
+        for files, is_nested in root.split_files(endings, _is_own_file):
+            if _is_dataset(files, root, reading, beside_images=loose is not None):
+                layout = _of_files(files, root, reading, whole=True)
+                may_be_features = loose is not None and layout.kind == "arrays"
+                yield replace(layout, doubt=int(is_nested or splits.UNSPLIT in files or may_be_features))
 
 
-def _is_own_table(path: Path) -> bool:
+def _is_own_file(path: Path) -> bool:
     """Not what Hugging Face's `map` leaves, or img2dataset's description of a shard."""
-    return not path.name.startswith("cache-") and not path.with_suffix(".tar").exists()
+    return path.suffix not in TABLES or not (path.name.startswith("cache-") or path.with_suffix(".tar").exists())
 
 
-def _guessed(root: Folder, reading: Reading) -> Iterator[Layout]:
-    """Datasets with no split in any name, and then whatever gives the most telling refusal."""
-    yield from unsplit_layouts(root, reading)
-    if tars := [path for path in root.files(shards.ENDINGS) if is_numbered(path.name) and not root.folders]:
-        yield shards.layout({splits.UNSPLIT: tars}, reading, whole=True)
-    inner = [folder for name, folder in root.folders.items() if len(root.folders) == 1 or name.lower() in WRAPPERS]
-    if len(inner) == 1 and (layout := _of_folder(inner[0], reading)):  # as an archive unpacks
-        yield layout
-    for endings in (TABLES, (".csv", ".tsv"), (".txt",)):
-        paths = [path for path in root.files(endings) if endings != (".txt",) or splits.word_of(path.name)]
+def _is_dataset(files: Files, root: Folder, reading: Reading, beside_images: bool) -> bool:
+    """False for a table without images, for archives that were unpacked, and for arrays that lie beside folders."""
+    first, is_split = next(iter(files.values()))[0], splits.UNSPLIT not in files
+    if first.name.lower().endswith(TABLES):
+        from sharding.sources import parquet
+
+        return parquet.has_images(first)
+    if first.name.lower().endswith(shards.ENDINGS):
+        return (
+            is_split and not first.name.startswith("ILSVRC2012_img") and (not beside_images or shards.is_shard(first))
+        )
+    return is_split or first.suffix.lower() != ".npy" or not root.folders
+
+
+def _unnamed(root: Folder, reading: Reading) -> Iterator[Layout]:
+    """The readings with no split in any name. A sheet that says that it has labels goes before class folders."""
+    paths, has_classes = _label_files_in(root), folders.holds_classes(root)
+    if has_classes and not paths:
+        paths = root.files(sheets.SPREADSHEETS) + [own for own in root.files((".csv", ".tsv")) if root.is_named_in(own)]
+    if paths:
+        is_sure = not has_classes or reading.label_column or any(map(sheets.names_labels, paths))
+        yield replace(_list_layout(_by_split(paths), root, reading), doubt=0 if is_sure else 1)
+    if has_classes:
+        rows: Splits = {splits.UNSPLIT: partial(folders.class_folder_rows, root)}
+        yield Layout("folder", rows, files=[own.path for own in root.folders.values()], doubt=1)
+    if not root.folders and (tars := [path for path in root.files(shards.ENDINGS) if is_numbered(path.name)]):
+        yield replace(_of_files({splits.UNSPLIT: tars}, root, reading, whole=True), doubt=1)
+
+
+def _unlikely(root: Folder, reading: Reading) -> Iterator[Layout]:
+    """Where nothing looks like a dataset, the first kind of table. Its reader can say what it lacks."""
+    lists_of_splits = [path for path in root.files((".txt",)) if splits.word_of(path.name)]
+    for paths in (root.files(TABLES), root.files((".csv", ".tsv")), lists_of_splits, root.files(sheets.SPREADSHEETS)):
         if paths:
-            yield _of_files(splits_of(paths), root, reading)
+            yield _of_files(_by_split(paths), root, reading)
+            return
 
 
 def _of_file(path: Path, reading: Reading) -> Layout:
@@ -177,23 +196,26 @@ def _of_file(path: Path, reading: Reading) -> Layout:
     return _of_files(files, root, reading)
 
 
-def _of_files(files: Mapping[str, Sequence[Path]], root: Folder, reading: Reading) -> Layout:
-    path = next(iter(files.values()))[0]
-    name = path.name.lower()
-    if name.endswith(sheets.ENDINGS):
-        return list_layout(files, root, reading)
-    if name.endswith(TABLES):
+def _of_files(files: Files, root: Folder, reading: Reading, whole: bool = False) -> Layout:
+    """Files of one kind, by split. If `whole`, they were found and not named, so no shard may be missing."""
+    paths = [path for own in files.values() for path in own]
+    name = paths[0].name.lower()
+    if name.endswith((*sheets.ENDINGS, *sheets.SPREADSHEETS)):
+        layout = _list_layout(files, root, reading)
+    elif name.endswith(TABLES):
         from sharding.sources import parquet
 
-        return parquet.layout(files, root, reading)
-    if name.endswith(arrays.ENDINGS):
-        return arrays.layout(files, reading)
-    if name.endswith(betons.ENDINGS):
-        return betons.layout(files, reading)
-    if name.endswith(shards.ENDINGS):
-        return shards.layout(files, reading, whole=False)
-    remedy = "Unpack it into a folder of your own, and give that." if name.endswith(ARCHIVES) else LAYOUTS
-    raise InputError(f"{path} is a file of no kind that holds a dataset. {remedy}")
+        layout = parquet.layout(files, root, reading)
+    elif name.endswith(arrays.ENDINGS):
+        layout = arrays.layout(files, reading)
+    elif name.endswith(betons.ENDINGS):
+        layout = betons.layout(files, reading)
+    elif name.endswith(shards.ENDINGS):
+        layout = shards.layout(files, reading, whole)
+    else:
+        remedy = "Unpack it into a folder of your own, and give that." if name.endswith(ARCHIVES) else LAYOUTS
+        raise InputError(f"{paths[0]} is a file of no kind that holds a dataset. {remedy}")
+    return replace(layout, files=paths)
 
 
 def _of_pattern(pattern: str, reading: Reading) -> Layout:
@@ -210,7 +232,7 @@ def _of_pattern(pattern: str, reading: Reading) -> Layout:
     if len(kinds) > 1 or any(is_remote(address) for address in addresses):
         raise InputError(f"{pattern} mixes {some(layout.kind for layout in found)}. Give local files of one kind.")
     rows = {name: layout.splits[_own_split(layout, name)] for name, layout in zip(groups, found, strict=True)}
-    return Layout(found[0].kind, rows, found[0].source)
+    return Layout(found[0].kind, rows, found[0].source, [path for own in found for path in own.files])
 
 
 def _of_half(name: str, paths: list[Path], reading: Reading) -> Layout:
@@ -222,7 +244,7 @@ def _of_half(name: str, paths: list[Path], reading: Reading) -> Layout:
     folder = Folder(paths[0]).unwrapped()
     if not folder.folders and (layout := _of_folder(folder, reading)):
         return layout
-    return Layout("folder", {name: partial(folder_rows, folder, root)})
+    return Layout("folder", {name: partial(_folder_rows, folder)}, files=[folder.path])
 
 
 def _own_split(layout: Layout, name: str) -> str:
@@ -232,40 +254,43 @@ def _own_split(layout: Layout, name: str) -> str:
 
 
 def _loose_layout(root: Folder, reading: Reading) -> Layout | None:
-    """None unless `root` has a training split, as a folder or as a label file."""
+    """Image files, with class folders or a label file for each split. None unless there is a training split."""
     of_splits = {name: folder.unwrapped() for name, folder in root.folders.items() if splits.word_of(name)}
     classes = {canonical(c) for name in splits.training_names(of_splits) for c in of_splits[name].folders}
-    held_out = [of_splits[name] for name in splits.held_out_names(of_splits)]
-    is_sorted = any(_is_sorted(folder, classes) for folder in held_out)
-    label_files = _label_files(root)
+    is_sorted = any(_is_sorted(of_splits[name], classes) for name in splits.held_out_names(of_splits))
+    label_files, wanted = _label_files(root), reading.layout or reading.earlier_layout
     if not is_sorted and len(classes) < 2 and not label_files and folders.holds_classes(root):
         return None  # one of the classes is called `train`
     found: Splits = {}
     for name, folder in of_splits.items():
         kind = splits.kind_of(name)
         is_listed = any(splits.kind_of(word) == kind for word in label_files)
-        in_folders = _is_sorted(folder, classes) if kind != "train" else is_sorted and len(classes) > 1
-        if in_folders or not is_listed:
-            found[name] = partial(folder_rows, folder, root)
-    kinds = {splits.kind_of(name) for name in found}
-    used = {word: paths for word, paths in label_files.items() if splits.kind_of(word) not in kinds}
+        in_folders = _is_sorted(folder, classes) and (kind != "train" or is_sorted or wanted == "folder")
+        if not is_listed or (in_folders and reading.layout != "list"):
+            found[name] = partial(_folder_rows, folder)
+    used = {word: own for word, own in label_files.items() if splits.kind_of(word) not in map(splits.kind_of, found)}
     if not classes and not splits.training_names(used):
         return None
-    unused = [path.name for word, paths in label_files.items() if word not in used for path in paths]
-    notice = f"The class folders are used, and not {some(unused)}. For label files, give data.path=TRAIN::TEST."
-    kind = "list" if splits.training_names(used) else "folder"
-    return Layout(kind, _listed(used, root, reading) | found, notices=[notice] * bool(unused))
+    listed, kind = _list_layout(used, root, reading), "list" if splits.training_names(used) else "folder"
+    files = [*(of_splits[name].path for name in found), *listed.files]
+    return Layout(kind, listed.splits | found, files=files, unused=list(chain(*label_files.values())))
 
 
-def _label_files(root: Folder) -> dict[str, list[Path]]:
+def _label_files(root: Folder) -> Files:
     """Those that are for one split. They lie in `root`, in their split's folder, or in another such as `meta`."""
-    found = next((own for own in root.split_files(sheets.ENDINGS, _names_images) if splits.UNSPLIT not in own), None)
-    others = [folder for name, folder in root.folders.items() if not splits.word_of(name)]
+    found = (own for own, _ in root.split_files(sheets.ENDINGS, sheets.is_label_file) if splits.UNSPLIT not in own)
     apart = (
-        [path for path in folder.files(sheets.ENDINGS) if splits.word_of(path.name) and _names_images(path)]
-        for folder in others
+        _by_split(
+            [own for own in folder.files(sheets.ENDINGS) if splits.word_of(own.name) and sheets.is_label_file(own)]
+        )
+        for name, folder in root.folders.items()
+        if not splits.word_of(name)
     )
-    return found or splits_of(next(filter(None, apart), []))
+    return next(filter(None, chain(found, apart)), {})
+
+
+def _label_files_in(folder: Folder) -> list[Path]:
+    return list(filter(sheets.is_label_file, folder.files(sheets.ENDINGS)))
 
 
 def _is_sorted(folder: Folder, classes: set[str]) -> bool:
@@ -278,56 +303,23 @@ def _is_sorted(folder: Folder, classes: set[str]) -> bool:
     return len(classes) > 1 and any(canonical(name) in classes for name in folder.folders)
 
 
-def _names_images(path: Path) -> bool:
-    return not path.name.startswith("LOC_") and "submission" not in path.name.lower() and sheets.is_label_file(path)
-
-
-def folder_rows(folder: Folder, root: Folder) -> Rows:
+def _folder_rows(folder: Folder) -> Rows:
     if classes := imagenet.flat_validation(folder.path):
         return folders.sorted_rows(folder.path, sorted(classes), (classes[name] for name in sorted(classes)))
-    if folder.listed.image:
-        for path in root.files(sheets.ENDINGS):
-            if splits.kind_of(path.name) == splits.kind_of(folder.name):
-                sheets.Sheet(path)  # says so if this is the label file, and is not readable
     return folders.class_folder_rows(folder)
 
 
-def _listed(files: Mapping[str, Sequence[Path]], root: Folder, reading: Reading) -> Splits:
+def _list_layout(files: Files, root: Folder, reading: Reading) -> Layout:
+    def refuse(paths: Sequence[Path]) -> Rows:
+        raise InputError(f"{some(paths)} could each be the label file. Give one as data.path, or two as TRAIN::TEST.")
+
     found: Splits = {}
-    for word, paths in files.items():
-        if len(paths) > 1:
-            found[word] = _refusal(
-                f"{some(paths)} could each be the label file. Give one as data.path, or two as data.path=TRAIN::TEST."
-            )
-        else:
-            found = lists.file_splits(paths[0], root, word, reading) | found
-    return found
+    for word, own in files.items():
+        found = ({word: partial(refuse, own)} if own[1:] else lists.file_splits(own[0], root, word, reading)) | found
+    return Layout("list", found, files=list(chain(*files.values())))
 
 
-def _refusal(message: str) -> Callable[[], Rows]:
-    def refuse() -> Rows:
-        raise InputError(message)
-
-    return refuse
-
-
-def list_layout(files: Mapping[str, Sequence[Path]], root: Folder, reading: Reading) -> Layout:
-    return Layout("list", _listed(files, root, reading))
-
-
-def unsplit_layouts(root: Folder, reading: Reading) -> Iterator[Layout]:
-    """One label file for all images, or else class folders. Beside those, a table may be of captions or sizes."""
-    paths, has_classes = list(filter(_names_images, root.files(sheets.ENDINGS))), folders.holds_classes(root)
-    if paths and (not has_classes or reading.label_column or any(map(sheets.names_labels, paths))):
-        yield list_layout(splits_of(paths), root, reading)
-    if has_classes:
-        names = some(path.name for path in paths)
-        notice = f"The class folders are used, and not {names}. For labels from a file, give it as data.path."
-        rows: Splits = {splits.UNSPLIT: partial(folders.class_folder_rows, root)}
-        yield Layout("folder", rows, notices=[notice] * bool(paths))
-
-
-def splits_of(paths: Sequence[Path]) -> dict[str, list[Path]]:
+def _by_split(paths: Sequence[Path]) -> Files:
     """Files of one folder, by the split that their names give."""
     groups = splits.by_split(path.name for path in paths)
     return {word: [path for path in paths if path.name in names] for word, names in groups.items()}

@@ -21,6 +21,8 @@ from sharding.sources.file_names import IMAGES, canonical, is_clutter, is_sideca
 from sharding.sources.rows import Images, Labels, Rows
 
 WRAPPERS = ("images", "image", "imgs", "img", "data")  # names of folders that hold class folders, and are no class
+ANNOTATIONS = frozenset({"annotation", "annotations", "labels", "masks", "meta", "metadata", "segmentations"})
+File = tuple[str, int, int]  # path from the split's folder, bytes, `file_mark`
 
 
 class Listed(NamedTuple):
@@ -76,22 +78,36 @@ class Folder:
         names = [*(f"{name}/" for name in self.folders), *(path.name for path in self.listed.files)]
         return some([*names, f"images such as {self.listed.image}"] if self.listed.image else names, 8) or "nothing"
 
+    def wrapped(self) -> "Folder | None":
+        """The one folder in which the dataset may go on, as when an archive is unpacked."""
+        inner = [folder for name, folder in self.folders.items() if len(self.folders) == 1 or name.lower() in WRAPPERS]
+        return inner[0] if len(inner) == 1 else None
+
+    def is_named_in(self, table: Path) -> bool:
+        """Whether a table has the names of images in the first folders here, under whatever heading."""
+        stems = [Path(name).stem for child in list(self.folders.values())[:8] if (name := child.listed.image)]
+        content = table.read_bytes().replace(b"\0", b"")
+        return any(len(stem) > 4 and os.fsencode(stem) in content for stem in stems)
+
     def split_files(
-        self, endings: tuple[str, ...], wanted: Callable[[Path], bool] = lambda _: True
-    ) -> Iterator[dict[str, list[Path]]]:
-        """Each set of such files that may be a dataset, by the split that their paths from here name."""
-        of_splits = [child for name, child in self.folders.items() if splits.word_of(name)]
-        plain = [child for child in of_splits if child.name.lower() in splits.PLAIN]
-        # A Hugging Face repository keeps its files one level down, in `data/` or under the name of a configuration.
-        others = [] if plain else [[child] for name, child in self.folders.items() if name != "ILSVRC"]
-        for places in ([self, *plain], [self, *of_splits], *others):
+        self, endings: tuple[str, ...], wanted: Callable[[Path], bool]
+    ) -> Iterator[tuple[dict[str, list[Path]], bool]]:
+        """Each set of such files that may be a dataset, by the split that their paths name, and if it is nested."""
+
+        def grouped(*places: Folder) -> dict[str, list[Path]]:
             paths = [path for place in places for path in place.files(endings) if wanted(path)]
             groups = splits.by_split(sorted(str(path.relative_to(self.path)) for path in paths))
-            if groups and (splits.UNSPLIT not in groups or places[0] is self):
-                yield {split: [self.path / name for name in names] for split, names in groups.items()}
+            return {split: [self.path / name for name in names] for split, names in groups.items()}
 
-
-File = tuple[str, int, int]  # path from the split's folder, bytes, `file_mark`
+        of_splits = [child for name, child in self.folders.items() if splits.word_of(name)]
+        plain = [child for child in of_splits if child.name.lower() in splits.PLAIN]
+        own = grouped(self, *plain)
+        if own := own if splits.has_both(own) or plain == of_splits else grouped(self, *of_splits):
+            yield own, False
+        # A Hugging Face repository keeps its files one level down, in `data/` or under the name of a configuration.
+        for child in [] if plain else self.folders.values():
+            if child.name != "ILSVRC" and (own := grouped(child)) and splits.UNSPLIT not in own:
+                yield own, True
 
 
 class Files(Images):
@@ -174,6 +190,8 @@ def holds_classes(folder: Folder) -> bool:
     """Whether a folder with no splits is one of class folders. A class may well be called `train` or `test tube`."""
     of_splits = [name for name in folder.folders if splits.word_of(name)]
     if len(folder.folders) < 2 or 2 * len(of_splits) >= len(folder.folders):
+        return False
+    if set(map(str.lower, folder.folders)) - ANNOTATIONS == {"images"}:
         return False
     first = list(folder.folders.values())[:8]
     if any(name.lower() in splits.PLAIN for child in first for name in child.folders):

@@ -22,8 +22,7 @@ def validation_classes(folder: Path) -> dict[str, str] | None:
     for path in (folder / SOLUTION, kaggle_root / SOLUTION):
         if path.is_file():
             return read_solution(path)
-    unpacked = folder / DEVKIT.removesuffix(".tar.gz")
-    for path in (folder / DEVKIT, unpacked):
+    for path in (folder / DEVKIT, folder / DEVKIT.removesuffix(".tar.gz")):
         if path.exists():
             return _read_devkit(path)
     return {path.stem: _annotated_class(path) for path in (kaggle_root / KAGGLE_BOXES).glob("*.xml")} or None
@@ -105,10 +104,7 @@ def require_all_present(solution: dict[str, str], stems: Iterable[str], where: P
 
 def flat_validation(folder: Path) -> dict[str, list[folders.File]] | None:
     """The files of each class, if `folder` holds the validation images unsorted and their labels are beside it."""
-    if next(folder.glob("ILSVRC2012_val_*.[Jj]*"), None) is None:
-        return None
-    solution = validation_classes(folder.parent)
-    if solution is None:
+    if not any(folder.glob("ILSVRC2012_val_*.[Jj]*")) or not (solution := validation_classes(folder.parent)):
         return None
     classes: dict[str, list[folders.File]] = {}
     files = {file: Path(file[0]).stem for file in folders.walk(folder)}

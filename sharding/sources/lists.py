@@ -16,15 +16,16 @@ from sharding.errors import InputError, some
 from sharding.plan import Ids
 from sharding.sources import columns, splits
 from sharding.sources.file_names import canonical, is_image
-from sharding.sources.folders import Files, Folder
+from sharding.sources.folders import ANNOTATIONS, Files, Folder, walk
 from sharding.sources.rows import Labels, Layout, Rows, Splits, rows_by_split
 from sharding.sources.sheets import Sheet
 
 EXTENSIONS = (".jpg", ".png", ".jpeg", ".JPEG", ".JPG", ".tif", ".tiff")  # for ids that have none
-PROBES = 8
+PROBES, MANY_PROBES = 8, 512
 TICKS = {"0": False, "0.0": False, "0,0": False, "1": True, "1.0": True, "1,0": True}  # in a column for each class
 # Files of well-known downloads that have no headings.
 LABEL_COLUMNS = {"val_annotations.txt": "2"}  # Tiny-ImageNet's: the image, its class, and a box
+CUB_FILES = ("images.txt", "image_class_labels.txt", "train_test_split.txt", "classes.txt")
 
 
 class Paths:
@@ -50,15 +51,18 @@ class Listed(Files):
         super().__init__(Path(), paths.joined, bounds[:-1][own], bounds[1:][own])
         self.hashes, self.labels = np.asarray(paths.hashes)[own], labels
         self.extension, self.in_class_folders, self.idle = "", False, ""
+        self.homes: list[str] | None = None  # each row's folder, if the images are spread over several
+
+    def relative(self, row: int) -> str:
+        folder = str(self.labels.values[self.labels.codes[row]]) if self.in_class_folders else ""
+        return os.path.join(folder, self.written(row).lstrip(self.idle)) + self.extension  # noqa: PTH118
 
     def name(self, row: int) -> str:
-        folder = str(self.labels.values[self.labels.codes[row]]) if self.in_class_folders else ""
-        return os.path.join(self.folder, folder, self.written(row).lstrip(self.idle)) + self.extension  # noqa: PTH118
+        return os.path.join(self.homes[row] if self.homes else self.folder, self.relative(row))  # noqa: PTH118
 
 
 def listed_rows(paths: Paths, rows: Ids | None, labels: Labels, origin: Path, root: Folder, split: str) -> Rows:
-    """Some or all `rows` of a table in `origin`. Ids follow the rows."""
-    labels = labels if rows is None else labels.take(rows)
+    """Some or all `rows` of a table in `origin`, with the `labels` of these. Ids follow the rows."""
     files = Listed(paths, rows, labels)
     if not len(labels.codes):
         raise InputError(f"{origin} names no images. Expected are rows such as `images/001.jpg cat`.")
@@ -96,8 +100,9 @@ def _titled(files: Listed) -> Labels:
 
 
 def _locate(files: Listed, origin: Path, root: Folder, split: str) -> None:
-    """Find the folder that the paths start from, by where the most of a few of them exist."""
-    probes = range(0, len(files.hashes), len(files.hashes) // PROBES + 1)
+    """Find the folder or folders that the paths start from, by where the most of a few of them exist."""
+    count = len(files.hashes)
+    probes = range(0, count, count // PROBES + 1)
     extensions = ("",) if is_image(files.written(0)) else ("", *EXTENSIONS)
     is_absolute = any(os.path.isfile(files.written(row) + end) for row in probes for end in extensions)  # noqa: PTH113
     files.idle = "/" if files.written(0).startswith("/") and not is_absolute else ""  # as in Places365's lists
@@ -109,7 +114,7 @@ def _locate(files: Listed, origin: Path, root: Folder, split: str) -> None:
             files.folder, files.extension, files.in_class_folders = way
             found[way] = sum(os.path.isfile(files.name(row)) for row in probes)  # noqa: PTH113 - takes any text
         if max(found.values(), default=0) > most:
-            most = max(found.values())
+            most, group = max(found.values()), folders
             best = [way for way, count in found.items() if count == most]
         if most == len(probes):
             break
@@ -117,14 +122,36 @@ def _locate(files: Listed, origin: Path, root: Folder, split: str) -> None:
         raise InputError(
             f"{origin} names images such as {some([files.written(0)])}, which is neither there nor in a folder "
             f"nearby: {root.path} holds {root.described()}. Paths are expected to start from the file's folder, or "
-            "to be absolute."
-        )
-    if len(places := {os.path.realpath(folder) for folder, _, _ in best}) > 1:
-        raise InputError(
-            f"{origin} names images such as {files.written(0)}, which are in {some(sorted(places))} alike. Give "
-            "data.path a copy of the file whose paths are absolute."
+            "to be absolute. data.image_column names another column, and data.layout=folder does without the file."
         )
     files.folder, files.extension, files.in_class_folders = best[0]
+    beside = {os.path.dirname(folder) for folder, _, _ in best}  # noqa: PTH120
+    parts = list({os.path.realpath(own): own for own in group if os.path.dirname(own) in beside}.values())  # noqa: PTH120
+    is_tied, rows = len({os.path.realpath(way[0]) for way in best}) > 1, range(count, 0, -(count // MANY_PROBES + 1))
+    if is_tied or (parts[1:] and not all(os.path.isfile(files.name(row - 1)) for row in rows)):  # noqa: PTH113
+        files.homes = _homes(files, parts, origin)
+        if is_tied and len(set(files.homes)) == 1:  # each folder has them in another way, as .jpg and .png
+            raise _alike(origin, files.written(0), {folder for folder, _, _ in best})
+
+
+def _homes(files: Listed, parts: list[str], origin: Path) -> list[str]:
+    """Which of the folders has each row's image. One that none has is refused when it is read."""
+    holders: dict[str, list[str]] = {}
+    for part in parts:
+        for name, *_ in walk(Path(part)):
+            holders.setdefault(name, []).append(part)
+    found = [holders.get(os.path.normpath(files.relative(row)), [files.folder]) for row in range(len(files.hashes))]
+    for row, own in enumerate(found):
+        if own[1:]:
+            raise _alike(origin, files.written(row), own)
+    return [own[0] for own in found]
+
+
+def _alike(origin: Path, image: str, folders: Iterable[str]) -> InputError:
+    return InputError(
+        f"{origin} names images such as {image}, which are in {some(sorted(folders))} alike. Give data.path a copy of "
+        "the file that lies in the right one of those folders."
+    )
 
 
 def _starts(origin: Path, root: Folder, split: str) -> Iterator[list[str]]:
@@ -136,6 +163,8 @@ def _starts(origin: Path, root: Folder, split: str) -> Iterator[list[str]]:
     kinds = {str(folder.path): splits.kind_of(str(folder.path.relative_to(root.path))) for folder in below}
     own = splits.kind_of(split) or "train"
     yield [folder for folder, kind in kinds.items() if kind == own]
+    if origin.parent.name.lower() in ANNOTATIONS:  # which may have masks of the same names
+        yield [str(origin.parent.parent / "images")]
     yield [folder for folder, kind in kinds.items() if kind is None]
     yield [str(origin.parent.parent), str(origin.parent.parent / "images")]
     yield [folder for folder, kind in kinds.items() if kind not in (own, None)]
@@ -147,20 +176,14 @@ def file_splits(path: Path, root: Folder, split: str, reading: Reading) -> Split
     found = [column for column, cells in sheet.sample.items() if columns.is_split_column(column, cells)]
     found = [column for column in found if column != reading.label_column and sheet.sample[column]]
     if not found:
-        return {split: lambda: _rows(*_read(sheet, None, reading)[:2], path, root, split, None, reading)}
+        return {split: lambda: _rows(*_read(sheet, None, reading)[:2], None, path, root, split, reading)}
     paths, labels, cells = _read(sheet, found[0], reading)
     by_split = rows_by_split(found[0], cells, path)
-    return {name: partial(_rows, paths, labels, path, root, name, rows, reading) for name, rows in by_split.items()}
+    return {name: partial(_rows, paths, labels, rows, path, root, name, reading) for name, rows in by_split.items()}
 
 
-def _rows(
-    paths: Paths, texts: Labels, origin: Path, root: Folder, split: str, rows: Ids | None, reading: Reading
-) -> Rows:
-    labels = _parsed(texts if rows is None else texts.take(rows), origin, reading.accepted)
-    if rows is not None:  # as long as the whole column again, which is what `listed_rows` takes
-        codes = np.zeros(len(texts.codes), np.int32)
-        codes[rows] = labels.codes
-        labels = replace(labels, codes=codes)
+def _rows(paths: Paths, texts: Labels, rows: Ids | None, origin: Path, root: Folder, split: str, how: Reading) -> Rows:
+    labels = _parsed(texts if rows is None else texts.take(rows), origin, how.accepted)
     return listed_rows(paths, rows, labels, origin, root, split)
 
 
@@ -188,6 +211,7 @@ def _choose(sheet: Sheet, split_column: str | None, reading: Reading) -> tuple[s
 
 def _read(sheet: Sheet, split_column: str | None, reading: Reading) -> tuple[Paths, Labels, Labels]:
     """The paths, the labels as written, and the cells of the split column."""
+    sheet.require_text()
     image, label_columns = _choose(sheet, split_column, reading)
     has_extensions = any(map(is_image, sheet.sample[image]))
     paths, labels, cells = Paths(), _Coded(), _Coded()
@@ -259,9 +283,6 @@ def _parsed(texts: Labels, origin: Path, accepted: bool) -> Labels:
     return Labels(codes.astype(np.int32)[texts.codes], distinct.tolist())
 
 
-CUB_FILES = ("images.txt", "image_class_labels.txt", "train_test_split.txt", "classes.txt")
-
-
 def cub_layout(root: Folder) -> Layout | None:
     """CUB-200-2011 as downloaded: four lists, joined by the numbers that start their lines."""
     if not all((root.path / name).is_file() for name in CUB_FILES):
@@ -275,7 +296,9 @@ def cub_layout(root: Folder) -> Layout | None:
         raise InputError(f"The lists in {root.path} do not all have the number {error}. Download it again.") from None
     paths, origin = Paths([[f"images/{path}" for path in images.values()]]), root.path / CUB_FILES[0]
     by_split = rows_by_split("is_train", answers, root.path / CUB_FILES[2])
-    found: Splits = {s: partial(listed_rows, paths, rows, labels, origin, root, s) for s, rows in by_split.items()}
+    found: Splits = {
+        s: partial(listed_rows, paths, rows, labels.take(rows), origin, root, s) for s, rows in by_split.items()
+    }
     return Layout("list", found)
 
 

@@ -165,7 +165,10 @@ def layout(files: Mapping[str, Sequence[Path]], root: Folder, reading: Reading) 
 
 
 def _rows(paths: Sequence[Path], root: Folder, split: str, rows: Ids | None, reading: Reading) -> Rows:
-    _require_count(paths)
+    series = re.search(r"-\d+-of-(\d+)", paths[0].name)
+    if series and int(series[1]) != len(paths):
+        found = f"{paths[0]} is one of {int(series[1])} files, but its split has {len(paths)}"
+        raise InputError(f"{found}. Finish the download, or name the folder of one dataset.")
     if not reading.accepted:
         require_whole_series(paths)
     files = list(map(_File, paths))
@@ -180,9 +183,10 @@ def _rows(paths: Sequence[Path], root: Folder, split: str, rows: Ids | None, rea
     values = _values(files, label)
     is_declared = label in declared and values.dtype.kind != "O"
     labels = Labels.among(declared[label], values, first.path) if is_declared else Labels.of(values, first.path)
+    labels = labels if rows is None else labels.take(rows)
     if listed := _paths(files, image):
         return lists.listed_rows(listed, rows, labels, first.path, root, split)
-    return Rows(TableImages(files, image, rows), labels if rows is None else labels.take(rows))
+    return Rows(TableImages(files, image, rows), labels)
 
 
 def _paths(files: list[_File], column: str) -> lists.Paths | None:
@@ -224,12 +228,3 @@ def _reading(path: Path) -> Iterator[None]:
     except (pa.ArrowException, OSError, KeyError) as error:
         kind = path.suffix[1:].capitalize()
         raise InputError(f"{path} is not readable {kind} ({error}). Download it again (with Git, use LFS).") from error
-
-
-def _require_count(paths: Sequence[Path]) -> None:
-    series = re.search(r"-\d+-of-(\d+)", paths[0].name)
-    if series and int(series[1]) != len(paths):
-        raise InputError(
-            f"{paths[0]} is one of {int(series[1])} files, but its split has {len(paths)}. "
-            "Finish the download, or name the folder of one dataset."
-        )

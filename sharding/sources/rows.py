@@ -7,12 +7,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import compress
 from numbers import Number
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from sharding.dataset import Hashes, Split
+from sharding.dataset import LAYOUT_NAMES, Hashes, Split
 from sharding.errors import InputError, some
 from sharding.files import images
 from sharding.files.notes import digest, remembered_together
@@ -21,6 +22,9 @@ from sharding.loaders.threads import thread_pool
 from sharding.plan import Ids
 from sharding.sources import columns, splits
 from sharding.sources.source import Source, blocks
+
+FILES_HASHED = 256  # of each split
+SplitLabels = dict[Split, NDArray[np.int32]]
 
 
 @dataclass(frozen=True)
@@ -111,10 +115,6 @@ def _spelt_like(train: Labels, test: Labels, where: str) -> list[Any]:
             "images a label file that names their classes, as data.path=TRAIN::FILE."
         )
     return [names[int(value)] for value in test.values]
-
-
-FILES_HASHED = 256  # of each split
-SplitLabels = dict[Split, NDArray[np.int32]]
 
 
 class Images(ABC):
@@ -213,11 +213,21 @@ class Layout:
     kind: str
     splits: Splits
     source: Callable[[str, list[str], SplitLabels, dict[Split, Any]], Source] = RowSource
-    notices: list[str] = field(default_factory=list)
+    files: list[Path] = field(default_factory=list)  # or folders, that it reads
+    unused: list[Path] = field(default_factory=list)  # label files and other data that lie beside them
+    doubt: int = 0  # of two readings of one folder, the one with less is taken
+
+    def __str__(self) -> str:
+        names = some((f"{path.parent.name}/{path.name}" for path in self.files), 4)
+        return LAYOUT_NAMES.get(self.kind, self.kind) + (f" ({names})" if names else "")
+
+    @property
+    def rank(self) -> tuple[bool, int]:
+        return not self.has_both_splits, self.doubt
 
     @property
     def has_both_splits(self) -> bool:
-        return bool(splits.training_names(self.splits) and splits.held_out_names(self.splits))
+        return splits.has_both(self.splits)
 
 
 def rows_by_split(column: str, cells: Labels, where: object) -> dict[str, Ids]:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sharding.dataset import Hashes, Loader, LoaderOptions, Reading, Split
+from sharding.dataset import Dataset, Hashes, Loader, LoaderOptions, Reading, Split
 from sharding.errors import InputError
 from sharding.files import images, transport
 from sharding.files.node_cache import open_cache
@@ -28,9 +28,14 @@ from sharding.sources.rows import Labels, Layout, Rows, SplitLabels
 from sharding.sources.source import MAX_HELD_BYTES, SPLITS, Source, require_small
 from sharding.sources.tar_index import Records, tar_chunks
 
+SCANS_AT_ONCE, FIRST_MEMBERS = 4, 64
+ENDINGS = (".tar", *tar_index.GZIPPED)
+
 
 class ShardSource(Source):
     """`suspects` are the only samples that `check` must decode; None if nobody has decoded any yet."""
+
+    compressed = False
 
     def __init__(
         self,
@@ -60,32 +65,25 @@ class ShardSource(Source):
         shard, data = self.shards[number], None
         if size > images.MAX_FILE_BYTES:
             raise images.too_large(self.name(split, sample))
-        if transport.is_remote(shard.address):
+        if transport.is_remote(shard.address) or self.compressed:
             with self._lock:
                 data = self._whole(shard)[offset : offset + size]
         else:
             with suppress(FileNotFoundError):
                 data = transport.read_range(shard.address, offset, size)
         if data is None or zlib.crc32(data) != crc:
-            transport.require_size(shard)
+            if not self.compressed:
+                transport.require_size(shard)
             raise InputError(f"{self.name(split, sample)} does not match its checksum. Copy the shard again.")
         return data
 
     def places(self, split: Split, ids: Ids) -> list[Place] | None:
-        if self.remote:
+        if not self.seekable:
             return None
         return [
             (self.shards[number].address, offset, size, crc, plain, None)
             for _, number, offset, size, crc, plain in self.records[split].take(ids).tolist()
         ]
-
-    def picture(self, split: Split, sample: int) -> images.Pixels:
-        return self.decode(split, sample, self.stored(split, sample))
-
-    def decode(self, split: Split, sample: int, data: bytes) -> images.Pixels:
-        if self.records[split]["plain"][sample]:
-            return images.decode_plain(data, self.name(split, sample))
-        return images.decode(data, self.name(split, sample), self.value_range)
 
     def maybe_deep(self, sample: int) -> bool:
         if self._names:
@@ -109,9 +107,11 @@ class ShardSource(Source):
             transport.require_size(self.shards[number])
         if self._suspects is None:
             super().check(split, ids)
-        else:
-            for sample in self._suspects[split][np.isin(self._suspects[split], ids)].tolist():
-                self.picture(split, sample)
+        elif self._decode(split, np.intersect1d(self._suspects[split], ids)):
+            self.details["transparent"] = True
+
+    def are_alike(self, ids: Ids) -> bool:
+        return Dataset.are_alike(self, ids) if self.remote else super().are_alike(ids)
 
     def loader(self, options: LoaderOptions) -> Loader:
         if (cache := open_cache(options, self.remote)) is None:
@@ -124,23 +124,12 @@ class ShardSource(Source):
 class GzipSource(ShardSource):
     """Compressed shards, whose `shards` describe them uncompressed. Each gives up its images only as a whole."""
 
+    compressed = True
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.seekable, self._bytes = False, sum(shard.size for shard in self.shards)
         self._whole = lru_cache(None if self._bytes <= MAX_HELD_BYTES else 2)(_uncompressed)
-
-    def stored(self, split: Split, sample: int) -> bytes:
-        _, number, offset, size, crc, _ = self.records[split][sample].item()
-        if size > images.MAX_FILE_BYTES:
-            raise images.too_large(self.name(split, sample))
-        with self._lock:
-            data = self._whole(self.shards[number])[offset : offset + size]
-        if zlib.crc32(data) != crc:
-            raise InputError(f"{self.name(split, sample)} does not match its checksum. Copy the shard again.")
-        return data
-
-    def places(self, split: Split, ids: Ids) -> None:
-        return None
 
     def check(self, split: Split, ids: Ids) -> None:
         require_small(self._bytes, f"The gzipped shards, such as {self.shards[0].address},")
@@ -160,10 +149,6 @@ def member_key(split: Split, sample: int) -> str:
     return f"{split}-{sample:09d}"
 
 
-SCANS_AT_ONCE, FIRST_MEMBERS = 4, 64
-ENDINGS = (".tar", *tar_index.GZIPPED)
-
-
 class Indexed:
     """The images of one split's shards."""
 
@@ -171,7 +156,7 @@ class Indexed:
         with thread_pool("index", SCANS_AT_ONCE) as pool:
             scans = list(pool.map(partial(tar_index.remembered_scan, reading=reading), addresses))
         self.remote_checksums = [(scan.file.address, scan.fetched) for scan in scans if scan.fetched]
-        undecodable, first = [], 0
+        suspects, first = [], 0
         for number, scan in enumerate(scans):
             if not len(scan.records):
                 raise InputError(
@@ -179,9 +164,9 @@ class Indexed:
                     "archive, unpack it into a folder of your own. Otherwise name the shards by a pattern without it."
                 )
             scan.records["shard"] = number
-            undecodable.append(scan.undecodable + first)
+            suspects.append(scan.suspects + first)
             first += len(scan.records)
-        self.shards, self.undecodable = [scan.file for scan in scans], np.concatenate(undecodable)
+        self.shards, self.suspects = [scan.file for scan in scans], np.concatenate(suspects)
         self.records = np.concatenate([scan.records for scan in scans])
         self.names = np.concatenate([scan.names for scan in scans])
         self.hashes = np.concatenate([scan.hashes for scan in scans])
@@ -206,7 +191,7 @@ def _source(kind: str, class_names: list[str], labels: SplitLabels, parts: dict[
     fingerprint = digest(class_names, *(rows[field] for rows in records.values() for field in ("label", "crc")))
     details = {"format": kind, "max_side": None, "skipped": 0}
     names = {split: part.names for split, part in parts.items()}
-    suspects = {split: part.undecodable for split, part in parts.items()}
+    suspects = {split: part.suspects for split, part in parts.items()}
     decoded = all(is_remote(shard.address) for shard in shards)
     source = GzipSource if any(tar_index.is_gzipped(shard.address) for shard in shards) else ShardSource
     found = source(class_names, shards, records, hashes, fingerprint, details, names, suspects if decoded else None)

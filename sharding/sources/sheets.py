@@ -4,20 +4,23 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
 from sharding.errors import InputError
-from sharding.sources import columns
+from sharding.sources import columns, splits
 from sharding.sources.file_names import IMAGES, is_image
 
 ENDINGS = (".txt", ".csv", ".tsv", ".lst")
 DELIMITERS = (",", ";", "\t", "|", " ")
+SPREADSHEETS = (".xlsx", ".xls", ".ods")
 HEAD_CHARACTERS = 2**15
 ROWS_AT_ONCE = 256  # few enough never to wake the garbage collector, which would double the time
 Row = list[str]
+_NO_TEXT = re.compile("[\0\udc80-\udcff]")
+_NOT_UTF_8 = 'is not text in the encoding UTF-8, or has NUL bytes. Save it as UTF-8: in Excel, as "CSV UTF-8".'
 _PATH_FIRST = re.compile(rf"""\s*"?(.*?(?:{"|".join(map(re.escape, IMAGES))}))"?(?:\s+(.*?))?\s*""", re.IGNORECASE)
 
 
@@ -26,11 +29,14 @@ class Sheet:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with self._text() as file:
+        # Bytes that are no text are let through here, so that a label file is known as one, and refused by name.
+        with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
             head = file.read(HEAD_CHARACTERS)
-            lines = head.splitlines(keepends=True)[: -1 if file.read(1) else None]
-            self._delimiter = max(DELIMITERS, key=lambda delimiter: _fit(_cells(lines, delimiter)))
-            rows = [[cell.strip() for cell in row] for row in _cells(lines, self._delimiter)]
+            lines = _NO_TEXT.sub("", head).splitlines(keepends=True)[: -1 if file.read(1) else None]
+        self._is_text = not _NO_TEXT.search(head)
+        lines = [] if path.name.lower().endswith(SPREADSHEETS) else lines
+        self._delimiter = max(DELIMITERS, key=lambda delimiter: _fit(_cells(lines, delimiter)))
+        rows = [[cell.strip() for cell in row] for row in _cells(lines, self._delimiter)]
         self._above, self._headings = _top(rows)
         body = list(filter(self._is_data, rows[self._above :]))
         width = len(self._headings) or max(map(len, body), default=0)
@@ -39,15 +45,9 @@ class Sheet:
         self.unnamed = {c for c, name in zip(self.columns, names, strict=True) if self._headings and not name}
         self.sample = {c: [row[at] for row in body if row[at:] and row[at]] for at, c in enumerate(self.columns)}
 
-    @contextmanager
-    def _text(self) -> Iterator[TextIO]:
-        try:
-            with self.path.open(encoding="utf-8-sig", newline="") as file:
-                yield file
-        except (UnicodeDecodeError, csv.Error) as error:
-            raise InputError(
-                f"{self.path} is not readable text ({error}). Expected is a list or CSV in UTF-8."
-            ) from error
+    def require_text(self) -> None:
+        if not self._is_text:
+            raise InputError(f"{self.path} {_NOT_UTF_8}")
 
     def _is_data(self, row: Row) -> bool:
         """Not empty, a comment, or the headings again."""
@@ -59,7 +59,7 @@ class Sheet:
         """The cells of some columns, for many rows at a time. The first column is that of the images."""
         places, width = [self.columns.index(column) for column in wanted], len(self.columns)
         heading = self._headings[places[0]] if self._headings else ""
-        with self._text() as file:
+        with _reading(self.path) as file:
             rows = islice(_cells(file, self._delimiter), self._above, None)
             while batch := list(islice(rows, ROWS_AT_ONCE)):
                 if set(map(len, batch)) == {width}:
@@ -77,22 +77,40 @@ class Sheet:
         return row + [""] * (width - len(row))
 
 
+@contextmanager
+def _reading(path: Path) -> Iterator[TextIO]:
+    try:
+        with path.open(encoding="utf-8-sig", newline="") as file:
+            yield file
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} {_NOT_UTF_8}") from error
+    except csv.Error as error:
+        raise InputError(
+            f"{path} is not readable CSV ({error}). Look for a quotation mark that is not closed."
+        ) from error
+
+
 def is_label_file(path: Path) -> bool:
-    with suppress(InputError, OSError):
-        sheet = Sheet(path)
-        filled = [column for column, cells in sheet.sample.items() if cells]
-        if len(filled) == 1:  # the folder of each path may be its class
-            return all("/" in cell.replace("\\", "/") for cell in sheet.sample[filled[0]])
-        has_paths = any(is_image(cell) for cells in sheet.sample.values() for cell in cells)
-        return has_paths or any(columns.plain(column) in columns.IMAGES for column in filled)
-    return False
+    """Whether it looks like one, readable or not. Kaggle's tables for ImageNet and for submissions do not count."""
+    if path.name.startswith("LOC_") or "submission" in path.name.lower():
+        return False
+    try:
+        sample = {column: cells for column, cells in Sheet(path).sample.items() if cells}
+    except OSError:
+        return True
+    cells = [cell for own in sample.values() for cell in own]
+    if len(sample) < 2:  # the folder of each path may be its class
+        return bool(cells) and all("/" in cell.replace("\\", "/") for cell in cells)
+    has_heading = any(columns.plain(column) in columns.IMAGES for column in sample)
+    return has_heading or any(map(is_image, cells)) or path.stem.lower() in splits.KINDS
 
 
 def names_labels(path: Path) -> bool:
     """Whether a label file is a plain list, or has a heading that promises labels or splits."""
     sheet = Sheet(path)
     has_split = any(columns.is_split_column(column, cells) for column, cells in sheet.sample.items())
-    return has_split or all(map(str.isdecimal, sheet.columns)) or any(map(columns.is_label, sheet.columns))
+    is_plain = bool(sheet.columns) and all(map(str.isdecimal, sheet.columns))
+    return has_split or is_plain or any(map(columns.is_label, sheet.columns))
 
 
 def _cells(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
@@ -128,7 +146,9 @@ def _top(rows: list[Row]) -> tuple[int, Row]:
         wide = [(at, row) for at, row in wide if len(row) >= width and not any(row[width + 1 :])]
     usual = [(at, row) for at, row in wide if any(map(columns.is_usual, row))]
     if first_path is None:
-        at, headings = usual[0] if usual else (-1, [])
+        has_digit = [any(map(str.isdecimal, "".join(row))) for _, row in wide]  # as ids have, and headings do not
+        stands_out = len(wide) > 1 and not has_digit[0] and all(has_digit[1:])
+        at, headings = (usual or (wide if stands_out else [(-1, [])]))[0]
     else:
         titles = [(at, row) for at, row in wide if len(row) == width and not row[0].startswith("#")]
         at, headings = (usual or titles or [(first_path - 1, [])])[-1]

@@ -2,7 +2,8 @@
 
 from abc import abstractmethod
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +25,7 @@ MAX_HELD_BYTES = 2 * 10**9
 class Source(Dataset):
     seekable = True  # whether samples are as cheap to read in any order as in their own
     value_range: ValueRange | None = None
+    drops_alpha = False
 
     @abstractmethod
     def stored(self, split: Split, sample: int) -> images.Stored:
@@ -51,14 +53,14 @@ class Source(Dataset):
         return digest(self.class_names, *(own for split in SPLITS for own in (self.labels[split], self.hashes(split))))
 
     def picture(self, split: Split, sample: int) -> images.Pixels:
-        return images.decode(self.stored(split, sample), self.name(split, sample), self.value_range)
+        return images.decode(self.stored(split, sample), self.name(split, sample), self.value_range, self.drops_alpha)
 
     def read(self, split: Split, sample: int) -> bytes:
         """An image file that gives the sample's picture: the dataset's own, where that does."""
         data = self.stored(split, sample)
         if isinstance(data, bytes) and (self.value_range is None or images.deep_values(data) is None):
             return data
-        return images.encode(images.decode(data, self.name(split, sample), self.value_range))
+        return images.encode(self.picture(split, sample))
 
     def examples(self, count: int) -> list[int]:
         """Training images from all over the dataset, or its first ones where seeking is costly."""
@@ -76,16 +78,24 @@ class Source(Dataset):
 
     def check(self, split: Split, ids: Ids) -> None:
         """Decodes the images that have not passed before."""
-
-        def decode(some: Ids) -> bytes:
-            for sample in some.tolist():
-                self.picture(split, sample)
-            return b""
-
-        hashes = self.hashes(split)
+        hashes, parts = self.hashes(split), blocks(np.flatnonzero(np.bincount(ids)))
         with thread_pool("check") as pool:
-            parts = blocks(np.flatnonzero(np.bincount(ids)))
-            remembered_together("decoded", parts, lambda some: digest(hashes[some], self.value_range), decode, pool)
+            key, work = (lambda some: digest(hashes[some], self.value_range)), partial(self._decode, split)
+            if any(remembered_together("decoded", parts, key, work, pool)):
+                self.details["transparent"] = True
+
+    def _decode(self, split: Split, ids: Ids) -> bytes:
+        """Refuses a bad image. The result is empty unless one is transparent."""
+        is_transparent = False
+        for sample in ids.tolist():
+            images.decode(data := self.stored(split, sample), self.name(split, sample), self.value_range)
+            is_transparent = is_transparent or images.is_transparent(data)
+        return b"transparent" * is_transparent
+
+    def are_alike(self, ids: Ids) -> bool:
+        pictures = (self.picture("train", int(sample)) for sample in ids)
+        shown = (own if np.ptp(own, axis=(0, 1)).any() else own[:1, :1] for own in pictures)  # blank, at any size
+        return all(np.array_equal(*pair) for pair in pairwise(shown))
 
     def checksums(self, split: Split, ids: Ids) -> NDArray[np.uint32]:
         return self.hashes(split)[ids].astype(np.uint32)

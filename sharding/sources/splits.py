@@ -53,6 +53,10 @@ def held_out_names(names: Iterable[str]) -> list[str]:
     return [name for name in names if kind_of(name) in ("val", "test")]
 
 
+def has_both(names: Collection[str]) -> bool:
+    return bool(training_names(names) and held_out_names(names))
+
+
 def choose(names: Collection[str], reading: Reading, where: str) -> dict[Split, str]:
     """The names of the split to train on, and of the one to score on if there is one."""
     found = f"{where} has no splits" if set(names) == {UNSPLIT} else f"{where} has the split(s) {some(names)}"

@@ -25,6 +25,17 @@ from sharding.sources.file_names import is_clutter, is_image
 from sharding.sources.webdataset_adapter import key_and_ending
 
 MAX_LABEL_BYTES = 2**20
+# Where a sample's file is. `label` is -1 until known; `plain` is set only if `images.header` has said so.
+RECORD = np.dtype(
+    [("label", "<i4"), ("shard", "<i4"), ("offset", "<i8"), ("size", "<u4"), ("crc", "<u4"), ("plain", "?")]
+)
+Records = NDArray[np.void]
+
+GZIPPED = (".tar.gz", ".tgz")
+END_MARKER_BYTES = 2 * tarfile.BLOCKSIZE
+# np.load parses headers with `ast`, which Python 3.11 cannot run in two threads at once.
+_LOADING = threading.Lock()
+_ARRAYS = ("records", "names", "suspects", "labels", "hashes")  # of a `Scan`
 
 
 def _says_label(ending: str) -> bool:
@@ -110,24 +121,12 @@ class Members:
         return columns.label_column(found, possible, self.reading.label_column, f"Each sample in {self.address}")
 
 
-# Where a sample's file is. `label` is -1 until known; `plain` is set only if `images.header` has said so.
-RECORD = np.dtype(
-    [("label", "<i4"), ("shard", "<i4"), ("offset", "<i8"), ("size", "<u4"), ("crc", "<u4"), ("plain", "?")]
-)
-Records = NDArray[np.void]
-
-GZIPPED = (".tar.gz", ".tgz")
-END_MARKER_BYTES = 2 * tarfile.BLOCKSIZE
-# np.load parses headers with `ast`, which Python 3.11 cannot run in two threads at once.
-_LOADING = threading.Lock()
-
-
 @dataclass(frozen=True)
 class Scan:
     file: transport.StoredFile
     records: Records
     names: NDArray[np.bytes_]  # of the members; `outer/inner` for those of a nested tar
-    undecodable: NDArray[np.int64]  # rows of `records`, in a remote shard
+    suspects: NDArray[np.int64]  # rows of a remote shard whose images are bad or transparent
     labels: np.ndarray  # numbers or names; -1 where a sample has none
     hashes: Hashes
     fetched: str | None = None  # the SHA-256 of a remote shard as it was sent, which may be compressed
@@ -190,24 +189,15 @@ def remembered_scan(address: str, reading: Reading) -> Scan:
 
 
 def dump(found: Scan) -> bytes:
-    file, size, sha256 = io.BytesIO(), found.file.size, found.file.sha256
-    np.savez(
-        file,
-        size=size,
-        sha256=sha256,
-        records=found.records,
-        names=found.names,
-        bad=found.undecodable,
-        labels=found.labels,
-        hashes=found.hashes,
-    )
+    arrays = {name: getattr(found, name) for name in _ARRAYS}
+    np.savez(file := io.BytesIO(), size=found.file.size, sha256=found.file.sha256, **arrays)
     return file.getvalue()
 
 
 def load(content: bytes, address: str) -> Scan:
     with _LOADING, np.load(io.BytesIO(content)) as stored:
         file = transport.StoredFile(address, int(stored["size"]), str(stored["sha256"]))
-        return Scan(file, *(stored[name] for name in ("records", "names", "bad", "labels", "hashes")))
+        return Scan(file, **{name: stored[name] for name in _ARRAYS})
 
 
 class _Scanner:
@@ -216,7 +206,7 @@ class _Scanner:
         self.hashes: list[int] = []
         self.rows: list[tuple[int, int, int, int, int, bool]] = []
         self.members = Members(address, reading)
-        self.undecodable: list[int] = []
+        self.suspects: list[int] = []
 
     def run(self) -> Scan:
         with closing(tar_chunks(self.address, self.copy)) as stream:
@@ -227,8 +217,8 @@ class _Scanner:
         records = np.array(self.rows, RECORD)[kept]
         if labels.dtype.kind == "i":
             records["label"] = labels
-        undecodable = np.flatnonzero(np.isin(kept, self.undecodable))
-        return Scan(file, records, names[kept], undecodable, labels, np.array(self.hashes, np.uint64)[kept])
+        suspects = np.flatnonzero(np.isin(kept, self.suspects))
+        return Scan(file, records, names[kept], suspects, labels, np.array(self.hashes, np.uint64)[kept])
 
     def _read_tar(self, stream: transport.Chunks, prefix: str, base: int) -> _Tally:
         tally = _Tally(stream)
@@ -261,8 +251,9 @@ class _Scanner:
             if self.copy:
                 try:
                     images.decode(data, name)
+                    self.suspects += [len(self.rows)] * images.is_transparent(data)
                 except images.BadImageError:
-                    self.undecodable.append(len(self.rows))
+                    self.suspects.append(len(self.rows))
             self.hashes.append(own := images.image_hash(data))
             self.rows.append((-1, 0, offset, min(size, images.MAX_FILE_BYTES + 1), own & 0xFFFFFFFF, False))
             self.members.images.append(name)

@@ -2,7 +2,7 @@ from functools import cache
 
 import pytest
 
-from sharding.files import transport
+from sharding.files import notes, transport
 from sharding.packs.packing import Packing, pack
 from tests.data.material import Server, class_folders
 
@@ -12,6 +12,7 @@ def own_notes_and_short_pauses(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("notes")))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr(transport, "RETRY_PAUSES", (0.01, 0.01))
+    monkeypatch.setattr(notes, "SETTLED_NS", 0)  # or nothing would be remembered of the files that a test has just made
 
 
 @pytest.fixture(scope="session")

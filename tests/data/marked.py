@@ -1,5 +1,6 @@
 """Tiny datasets whose images show their own class and split, so that a misread label or row cannot pass."""
 
+import itertools
 import json
 
 import numpy as np
@@ -16,6 +17,7 @@ ANIMALS = ["ant", "bee", "cat"]
 NUMBERS = ["0", "1", "2"]
 EACH = {"train": 4, "val": 2, "test": 1}  # images of a class
 SHADES = {"train": 0, "val": 100, "test": 200}
+SERIALS = itertools.count()
 
 
 def rows(split, classes=3):
@@ -29,7 +31,8 @@ def pixels(split, label, side=8):
 
 
 def png(split, label, side=8):
-    return file_of(Image.fromarray(pixels(split, label, side)), "PNG")
+    """No two are copies: each ends in bytes of its own, which decoders ignore."""
+    return file_of(Image.fromarray(pixels(split, label, side)), "PNG") + b"%d" % next(SERIALS)
 
 
 def folders(folder, split, names=ANIMALS, inner=""):
@@ -77,10 +80,10 @@ def shard(path, split, members, mode="w"):
 
 
 def opened(path, *words, preset="custom"):
-    """The benchmark of a command line, and all that it would say of the data."""
+    """The benchmark of a command line, and what it would say of the data after its description."""
     config = load_config(preset, parse_overrides([f"data.path={path}", *words]))
     benchmark = checked_benchmark(config)
-    return benchmark, "\n".join([*notices(config, benchmark), *doubts(config, benchmark)])
+    return benchmark, "\n".join([*notices(config, benchmark)[1:], *doubts(config, benchmark)])
 
 
 def shown(benchmark, split, tasks):

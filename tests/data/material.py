@@ -2,9 +2,11 @@
 
 import importlib.util
 import io
+import json
 import re
 import tarfile
 import threading
+import zlib
 from collections import Counter
 from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -16,6 +18,7 @@ import torch
 from PIL import Image
 
 from sharding.dataset import Crop, LoaderOptions
+from sharding.packs.manifest import Entry
 from sharding.plan import Draw
 
 needs_ffcv = pytest.mark.skipif(importlib.util.find_spec("ffcv") is None, reason="FFCV is not installed")
@@ -76,12 +79,23 @@ def assert_same_dataset(found, expected):
         assert torch.equal(everything(found, split), everything(expected, split))
 
 
+def as_a_release_packed_it(folder):
+    with np.load(folder / "index.npz") as index:
+        records = {split: index[split] for split in ("train", "test")}
+    np.savez(folder / "index.npz", **records)
+    manifest = json.loads((folder / "manifest.json").read_text()) | {"index": vars(Entry.of(folder / "index.npz"))}
+    (folder / "manifest.json").write_text(
+        json.dumps({k: v for k, v in manifest.items() if k not in ("source_content", "transparent")}),
+    )
+
+
 class Server(ThreadingHTTPServer):
     """Serves a folder on loopback, counts the bytes it sends, and breaks the next responses that `drops` names."""
 
-    def __init__(self, folder: Path, ranges=True):
+    def __init__(self, folder: Path, ranges=True, etags=False):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.folder, self.ranges, self.url = folder, ranges, f"http://127.0.0.1:{self.server_port}"
+        self.etags = etags
         self.sent, self.requests, self.drops = Counter(), Counter(), Counter()
         self._thread = threading.Thread(target=self.serve_forever, args=(0.01,))
         self._thread.start()
@@ -93,6 +107,14 @@ class Server(ThreadingHTTPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        if not self.server.etags:
+            return self.send_error(501)
+        self.send_response(200)
+        content = (self.server.folder / self.path.lstrip("/")).read_bytes()
+        self.send_header("ETag", f'"{zlib.crc32(content)}"')
+        self.end_headers()
+
     def do_GET(self):
         server, name = self.server, self.path.lstrip("/")
         if not (server.folder / name).is_file():

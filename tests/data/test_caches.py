@@ -41,7 +41,7 @@ def test_data_is_indexed_checked_packed_and_copied_where_flock_is_refused(number
     with_cache = open_dataset(str(tmp_path / "pack"))
     assert everything(with_cache, cache_dir=tmp_path / "node").equal(everything(open_dataset(str(tiny))))
     notes = [path.parent.name for path in (tmp_path / "home").rglob("*") if path.is_file()]
-    assert sorted(notes) == ["checked-v1", "indexes-v1", "indexes-v1", "levels-v1", "levels-v1"]
+    assert {name.partition("-")[0] for name in notes} == {"decoded", "indexes", "levels"}
 
 
 def test_a_run_whose_caches_cannot_be_written_warns_and_gives_the_same_result(tiny, tmp_path, monkeypatch):

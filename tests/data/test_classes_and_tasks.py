@@ -16,7 +16,7 @@ from harness.config import load_config
 from sharding.errors import InputError
 from sharding.packs.packing import Packing, pack
 from tests.data.marked import ANIMALS, assert_read, flat, folders, opened, parquet, shard, shown, split_folders, table
-from tests.data.material import FORMATS, file_of, put
+from tests.data.material import FORMATS, class_folders, file_of, put
 from tests.support import TINY, cil, run_tiny, words
 
 TWELVE = [str(number) for number in range(12)]
@@ -58,7 +58,7 @@ def test_integers_in_an_order_are_names_only_if_all_of_them_are(tmp_path):
 
 
 def test_a_run_of_the_first_release_and_any_begun_run_keep_their_order(numbered):
-    old = load_config("custom", {"data.path": numbered, "train.min_steps": None})
+    old = load_config("custom", {"data.path": numbered}).model_copy(update={"kept_rules": ["first-release"]})
     benchmark = Benchmark(old, configured_dataset(old))
     assert benchmark.class_names == sorted(TWELVE)
     assert "keeps the class order that it was stored with" in doubts(old, benchmark)[0]
@@ -174,7 +174,7 @@ def test_a_share_for_testing_is_stratified_the_same_for_every_seed_and_hidden_fr
 
 
 def test_a_dataset_of_one_class_is_pointed_out(tmp_path):
-    assert "one class only (photos)" in opened(split_folders(tmp_path, ["photos"]))[1]
+    assert "one class only (photos)" in opened(class_folders(tmp_path, classes=["photos"]))[1]
 
 
 @pytest.mark.parametrize(
@@ -199,8 +199,8 @@ def test_a_published_figure_is_flagged_beside_another_training_set_or_an_unknown
 
 
 def test_custom_points_to_photos_only_when_it_shrinks_large_images(tmp_path, numbered):
-    for folder in ("train/a", "train/b", "val/a", "val/b"):
-        put(tmp_path / folder / "0.png", file_of(Image.new("RGB", (400, 300)), "PNG"))
+    for red, folder in enumerate(("train/a", "train/b", "val/a", "val/b")):
+        put(tmp_path / folder / "0.png", file_of(Image.new("RGB", (400, 300), (red, 0, 0)), "PNG"))
     assert "about 300 pixels on their shorter side" in opened(tmp_path)[1] and "`photos`" in opened(tmp_path)[1]
     assert opened(tmp_path, preset="photos")[1] == opened(numbered)[1] == ""
     photos, imagenet = load_config("photos"), load_config("imagenet100-b0-10")
@@ -210,8 +210,9 @@ def test_custom_points_to_photos_only_when_it_shrinks_large_images(tmp_path, num
 def test_a_model_predicts_on_deep_images_with_the_range_that_it_was_trained_with(tmp_path):
     levels = np.random.default_rng(0).integers(0, 256, (8, 8), np.uint8)
     deep, plain = (file_of(Image.fromarray(values), "PNG") for values in (levels.astype(np.uint16) * 4, levels))
-    for folder in ("train/a", "train/b", "val/a", "val/b"):
-        put(tmp_path / "set" / folder / "0.png", deep)
+    for turns, folder in enumerate(("train/a", "train/b", "val/a", "val/b")):
+        turned = np.rot90(levels, turns).astype(np.uint16) * 4
+        put(tmp_path / "set" / folder / "0.png", file_of(Image.fromarray(turned), "PNG"))
     settings = {"data.path": tmp_path / "set", "data.value_range": [0, 1020], "data.image_size": 8}
     run_tiny(tmp_path / "run", settings | {"protocol.classes": 2, "method": "finetune"}, preset="custom")
     files = [put(tmp_path / "deep.png", deep), put(tmp_path / "plain.png", plain)]
@@ -226,6 +227,7 @@ def test_a_run_says_how_it_read_the_data_and_keeps_its_doubts_with_the_results(t
     planned, done = (cil("run", "custom", *words(settings), last) for last in ("--dry-run", f"--out={tmp_path}/run"))
     for output in (planned, done):
         assert "Scored on 6 images of the split val" in output.stdout, output.stderr
+        assert "The data is read as class folders" in output.stderr and "3 classes (ant, bee, cat)" in output.stderr
         assert "The last task has only 1 of" in output.stderr
         assert "warning: data.value_range has no effect" in output.stderr
     results = json.loads((tmp_path / "run/results.json").read_text())

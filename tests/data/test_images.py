@@ -30,10 +30,11 @@ def turned(kind):
 
 
 ODD_FILES = {
+    "browser.avif": (file_of(COLOUR, "AVIF", quality=100, subsampling="4:4:4"), COLOUR),
     "cmyk.JPEG": (file_of(COLOUR.convert("CMYK"), quality=98), COLOUR),
     "deep.png": (file_of(Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257), "PNG"), GREY),
     "grey.JPEG": (file_of(GREY, quality=98), GREY),
-    "palette.png": (file_of(PALETTE, "PNG", transparency=bytes([200] * 256)), PALETTE),
+    "palette.png": (file_of(PALETTE, "PNG", transparency=bytes([255] * 256)), PALETTE),
     "png_really.JPEG": (file_of(COLOUR, "PNG"), COLOUR),
     "progressive.JPEG": (file_of(COLOUR, progressive=True, quality=98, subsampling=0), COLOUR),
     "rgba.PNG": (file_of(COLOUR.convert("RGBA"), "PNG"), COLOUR),

@@ -114,8 +114,12 @@ def test_a_list_of_paths_alone_takes_its_classes_from_their_folders(tmp_path):
 def test_beside_class_folders_a_table_gives_the_labels_only_if_it_says_so(tmp_path):
     folders(tmp_path, "train")
     file = text(tmp_path / "notes.csv", "file,size\n" + lines("{name}/{stem}.png,{one}", "train"))
-    benchmark, said = opened(tmp_path, "data.test_fraction=0.25")
-    assert benchmark.class_names == ANIMALS and "and not notes.csv" in said
+    with pytest.raises(
+        InputError, match=r"label files \(.*notes.csv\), or as class folders \(.*ant, .*data.layout=folder"
+    ):
+        opened(tmp_path, "data.test_fraction=0.25")
+    benchmark, said = opened(tmp_path, "data.test_fraction=0.25", "data.layout=folder")
+    assert benchmark.class_names == ANIMALS and f"not used: {tmp_path.name}/notes.csv" in said
     assert opened(file, "data.test_fraction=0.25")[0].class_names == ["1", "2", "3"]
     text(file, file.read_text().replace("size", "label"))
     assert opened(tmp_path, "data.test_fraction=0.25")[0].class_names == ["1", "2", "3"]
@@ -127,7 +131,7 @@ def test_images_in_both_splits_and_a_class_called_minus_one_are_pointed_out(tmp_
     text(tmp_path / "train.txt", lines("{stem}.png {zero}", "train").replace(" 2", " -1") + "100_2.png 0\n")
     text(tmp_path / "val.txt", lines("{stem}.png {zero}", "val").replace(" 2", " -1"))
     _, said = opened(tmp_path)
-    assert "1 training images are in the test split too" in said and "One class is called -1" in said
+    assert "1 test images are copies of training images" in said and "One class is called -1" in said
 
 
 def test_a_column_for_each_class_is_read_as_one_label(tmp_path):
@@ -189,10 +193,11 @@ def test_columns_that_could_each_be_the_label_must_be_chosen(tmp_path):
         (b"100_0.png,ant\n100_1.png,Ant\n", "the labels ant, Ant"),
         (b"100_0.png,ant\n100_1.png,ant.\n", r"the labels ant, ant\."),
         (b"val/100_0.png\nval/100_1.png\n", "no column of labels, and its images all lie in val"),
+        (b'100_0.png,1\n100_1.png,"1,000"\n', "the label 1,000, which may be thousands"),
         (b"100_0.png,0.5\n100_1.png,1.5\n", "labels such as 0.5, 1.5"),
         (b"gone.png,ant\nlost.png,bee\n", "such as gone.png, which is neither there nor"),
         (b"100_0.png,cat\n100_1.png,bee\n100_2.png,ant\ngone.png,ant\n", "gone.png"),
-        ("100_0.png,ant\n".encode("utf-16"), "val.csv is not readable text.*UTF-8"),
+        ("100_0.png,ant\n".encode("utf-16"), "val.csv is not text in the encoding UTF-8"),
     ],
 )
 def test_a_faulty_label_file_is_refused_with_what_it_holds(content, message, tmp_path):

@@ -16,6 +16,7 @@ from sharding.packs.packing import Packing, pack
 from tests.data.marked import (
     ANIMALS,
     NUMBERS,
+    SHADES,
     assert_read,
     flat,
     folders,
@@ -88,6 +89,8 @@ def test_leftovers_and_an_empty_class_are_ignored(tmp_path):
     split_folders(tmp_path)
     for name in ("val/val.tar", "val/prepare.sh", "train/ant.tar", "train/sort.py", "all.zip"):
         put(tmp_path / name, tar_of([]))
+    for split in BOTH:
+        np.save(tmp_path / f"{split}_features", np.zeros((3, 2)))
     text(tmp_path / "README.txt", "The classes are in train/ and val/.")
     for split in BOTH:
         (tmp_path / split / "asp").mkdir()
@@ -301,7 +304,9 @@ def test_a_gap_in_the_shards_is_refused_by_name(present, listed, missing, tmp_pa
 @pytest.mark.parametrize(("file", "mode"), [("{}_500_0.50_90.ffcv", "raw"), ("imagenet_{}.beton", "jpg")])
 def test_a_pair_from_ffcvs_own_writer_is_used_in_place(file, mode, tmp_path):
     ffcv = beton.adapter()
-    photos = {split: [(np.asarray(picture(n)), y) for n, (_, y) in enumerate(rows(split))] for split in BOTH}
+    photos = {
+        split: [(np.asarray(picture(n)), y) for n, (_, y) in enumerate(rows(split), SHADES[split])] for split in BOTH
+    }
     for split in BOTH:
         fields = {"image": ffcv.RGBImageField(write_mode=mode, jpeg_quality=98), "label": ffcv.IntField()}
         writer = ffcv.DatasetWriter(str(tmp_path / file.format(split)), fields, page_size=1 << 21, num_workers=1)
@@ -332,9 +337,16 @@ RAMP = np.arange(256).reshape(16, 16)
 def test_deep_images_need_their_range_and_then_keep_every_grey_level(values, kind, low, high, tmp_path):
     source = tmp_path / "set"
     if kind == "npz":
-        np.savez(put(source / "a.npz", b""), x_train=[values] * 2, y_train=[0, 1], x_test=[values] * 2, y_test=[0, 1])
+        np.savez(
+            put(source / "a.npz", b""),
+            x_train=[values[::-1], values.T],
+            y_train=[0, 1],
+            x_test=[values] * 2,
+            y_test=[0, 1],
+        )
     for folder in ("train/a", "train/b", "val/a", "val/b") * (kind != "npz"):
-        put(source / folder / f"0.{kind}", file_of(Image.fromarray(values), kind))
+        own = {"train/a": values[::-1], "train/b": values[:, ::-1]}.get(folder, values)
+        put(source / folder / f"0.{kind}", file_of(Image.fromarray(own), kind))
     with pytest.raises(InputError, match=rf"have values from {low} to {high}\..*data.value_range"):
         opened(source)
     with pytest.raises(InputError, match="--value-range"):
@@ -348,6 +360,6 @@ def test_deep_images_need_their_range_and_then_keep_every_grey_level(values, kin
 
 
 def test_16_bit_images_that_use_their_whole_range_need_none(tmp_path):
-    for folder in ("train/a", "train/b", "val/a", "val/b"):
-        put(tmp_path / folder / "0.png", file_of(Image.fromarray((RAMP * 257).astype(np.uint16)), "PNG"))
+    for turns, folder in enumerate(("train/a", "train/b", "val/a", "val/b")):
+        put(tmp_path / folder / "0.png", file_of(Image.fromarray(np.rot90(RAMP * 257, turns).astype(np.uint16)), "PNG"))
     assert np.array_equal(opened(tmp_path)[0].dataset.picture("train", 0)[..., 1], RAMP)

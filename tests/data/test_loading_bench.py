@@ -41,7 +41,7 @@ def test_the_clock_counts_the_time_of_other_processes():
 
 
 @needs_ffcv
-@pytest.mark.exhaustive
+@pytest.mark.system
 def test_with_ffcv_our_path_is_compared_with_the_stock_one(tiny):
     report = measure_loading(str(tiny), seconds=0.01)
     assert (report["ratios"][-1]["against"], report["left_out"]) == ("stock_ffcv_256", {})

@@ -184,7 +184,7 @@ def test_the_command_reports_progress_and_what_it_changed(tmp_path):
         assert line in result.output
 
 
-@pytest.mark.exhaustive
+@pytest.mark.system
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 75), (signal.SIGINT, 75), (signal.SIGKILL, -9)])
 def test_a_signal_stops_the_command_and_the_same_command_finishes(number, status, photos, packed, tmp_path):
     program = "import typer, launchers.commands.pack, sharding.packs.conversion as c; "

@@ -29,7 +29,7 @@ def images(tmp_path_factory):
     return class_folders(tmp_path_factory.mktemp("images"), train=11, val=3)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.system
 @pytest.mark.parametrize("kind", ["folder", *FORMATS])
 def test_a_run_stopped_by_a_signal_resumes_bit_identically(kind, images, packed, tmp_path):
     settings = PHOTOGRAPHS | {"data.path": str(packed(images, kind)), "data.cache_dir": str(tmp_path / "cache")}
@@ -68,7 +68,7 @@ def standin(photos, tmp_path_factory):
     return folder
 
 
-@pytest.mark.exhaustive
+@pytest.mark.system
 @pytest.mark.parametrize("kind", FORMATS)
 def test_imagenet_1000_runs_all_ten_tasks_on_two_ranks(kind, standin, packed, tmp_path):
     settings = {"data.path": str(packed(standin, kind)), "data.image_size": 32, "model.width": 4}

@@ -115,7 +115,7 @@ def test_a_fingerprint_follows_the_content_and_a_check_is_repeated_only_after_a_
         open_dataset(str(copy)).check("train", ids)
         assert len(decoded) == 24
     file = files(copy, "train")[3][0]
-    file.write_bytes(file.read_bytes()[::-1])
+    file.write_bytes(file.read_bytes() + b"edited")
     assert open_dataset(str(copy)).fingerprint != open_dataset(str(tiny)).fingerprint
     open_dataset(str(copy)).check("train", ids)
     assert len(decoded) == 48
@@ -161,7 +161,7 @@ def test_foreign_shards_are_read_by_pattern_url_and_pipe_and_indexed_once(tiny, 
         assert everything(open_dataset(pattern), cache_dir=tmp_path).equal(everything(open_dataset(str(tiny))))
     server.requests.clear()
     open_dataset(pattern).check("train", np.arange(24))
-    assert not server.requests
+    assert list(server.requests.values()) == [1] * 6  # to see that they are the same
     pack(pattern, tmp_path / "pack", Packing("webdataset"))
     assert_same_dataset(open_dataset(str(tmp_path / "pack")), open_dataset(str(tiny)))
     with pytest.raises(InputError, match=r"Cannot read .*imagenet-train-0004.tar"):

@@ -16,6 +16,8 @@ from harness.storage.folder import read_results
 from harness.storage.images import read_images
 from sharding import open_dataset
 from sharding.dataset import Reading
+from sharding.packs.packing import Packing, pack
+from tests.data.material import as_a_release_packed_it
 from tests.record.support import contents, run
 from tests.support import assert_same_run, cil, on_ranks, words
 
@@ -201,3 +203,26 @@ def test_predict_takes_folders_and_writes_json(first, second, tmp_path):
         assert float(score) == pytest.approx(row["scores"][0], abs=1e-3)
     (tmp_path / "empty").mkdir()
     assert "holds no image" in cil("predict", second, tmp_path / "empty").stderr
+
+
+def test_eval_leaves_out_trained_images_that_were_packed_smaller_or_moved_into_a_test_split(first, tmp_path):
+    old, data = shutil.copytree(first / "old", tmp_path / "run"), shutil.copytree(first / "as-it-was", tmp_path / "val")
+    held_out = sorted(name for task in files_of(old, data)[1] for name in task)
+    pack(str(data), tmp_path / "small", Packing("webdataset", max_side=12))
+    found, _, done = evaluated(old, f"data.path={tmp_path / 'small'}")
+    assert found["images"] == len(held_out) == 18 and "Left out 54 images" in done.stderr
+    add_classes(tmp_path / "train", OLD, count=1, first=50)
+    _, rows, _ = evaluated(old, f"data.path={tmp_path / 'train'}::{data}")
+    assert sorted(row["image"].removeprefix(str(data)) for row in rows) == held_out
+
+    as_a_release_packed_it(tmp_path / "small")
+    done = cil("eval", old, f"data.path={tmp_path / 'small'}")
+    assert done.returncode == 2 and "kept no checksums of the originals" in done.stderr
+
+
+def test_reuse_stops_where_a_new_class_would_train_on_a_copy_of_a_kept_held_out_image(first, tmp_path):
+    data = shutil.copytree(first / "data", tmp_path / "data")
+    scored = files_of(first / "old", first / "as-it-was")[1][1][0]
+    shutil.copy(data / scored.lstrip("/"), data / NEW[0] / "copy.png")
+    results = learn(tmp_path / "new", data, first / "old")
+    assert (results["kept_tasks"], results["copies"]["scored"]) == (1, 0)
