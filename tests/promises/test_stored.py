@@ -159,7 +159,7 @@ def test_the_second_releases_work_goes_on_without_int8_or_fixed_views(second_rel
     today(*command)
     assert_same(tmp_path / "stopped", release, whole)
     assert_reused(tmp_path / "stopped", *command, "train.frozen_precision=same", "train.classifier_views=0")
-    assert "train.frozen_precision: None -> int8" in cil(*command, "train.frozen_precision=int8").stderr
+    assert "train.frozen_precision: same -> int8" in cil(*command, "train.frozen_precision=int8").stderr
 
     today("demo", *keys, "--from", whole, "--out", tmp_path / "built")
     built = results_of(tmp_path / "built")
