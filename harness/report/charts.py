@@ -56,6 +56,7 @@ class Series:
     spread: Sequence[float] | None = None
     dashed: bool = False
     colour: int | None = None  # its place in the palette, if not its place in the chart; -1 is black
+    runs: int = 1  # that it is the mean of
 
 
 @dataclass
@@ -66,14 +67,12 @@ class Chart:
     x_label: str
     y_label: str
     split: str = field(default="", kw_only=True)  # what its figures were scored on, if it has any
-
-    @property
-    def note(self) -> str:
-        return split_note(self.split) if self.split else ""
+    measure: str = field(default="", kw_only=True)  # what they are, if no axis says
 
     def blank(self, height: float) -> Figure:
-        """A figure that names the split at its top, since it may be shown without its caption."""
-        figure, note = Figure((WIDTH, height)), textwrap.shorten(self.note, LEGEND_CHARACTERS, placeholder=" ...")
+        """A figure that names its measure and its split at its top, since it may be shown without its caption."""
+        note = textwrap.shorten(split_note(self.split, self.measure), LEGEND_CHARACTERS, placeholder=" ...")
+        figure = Figure((WIDTH, height))
         figure.text(LEFT / WIDTH, 1 - 0.06 / height, note, va="top", size=8.5, color="#555555")
         return figure
 

@@ -128,7 +128,6 @@ def _ordered(groups: Sequence[Group], choices: Choices, otherwise: str | None) -
 
 def _protocol(groups: list[Group], prefix: str, reference: Group | None, choices: Choices) -> Iterator[Section]:
     metrics, first = choices.metrics or tables.LEADERBOARD, groups[0].first
-    listed = _ordered(groups, choices, None)
     groups = _ordered(groups, choices, None if choices.rows or choices.columns else metrics[0])
     found: list[Table | None] = [tables.summary(groups, metrics)]
     if choices.reference is not None:
@@ -138,7 +137,7 @@ def _protocol(groups: list[Group], prefix: str, reference: Group | None, choices
     charts += figures.compared_analyses(groups)
     subject, main = f"{first.config.preset}, {first.split} accuracy", list(filter(None, found))
     yield Section(subject, prefix, _described(first), subject, tables=main, charts=charts, split=first.split)
-    appendix = [tables.more_metrics(listed, metrics), tables.run_list(listed)]
+    appendix = [tables.more_metrics(groups, metrics), tables.run_list(groups)]
     yield Section("", prefix, subject=subject, tables=list(filter(None, appendix)), split=first.split)
 
 

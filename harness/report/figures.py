@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import accumulate, groupby
 from typing import Any
 
@@ -10,12 +11,13 @@ import numpy as np
 from harness.report.charts import COLOURS, Bars, Chart, Dots, Heat, Lines, Panels, Series
 from harness.report.groups import REPEATS, Group, Mean, counted_noun, experiment_apart_from, grouped, labels, shown
 from harness.report.runs import Run
-from harness.report.tables import title
+from harness.report.tables import TOP_1, measure_of, title
 from harness.storage.folder import read_metrics
 from harness.studies.published import der_curve
 
 MOST_CURVES = 48
 MOST_CELLS = 100  # on a side of a confusion matrix. Beyond that, neighbouring classes share a cell.
+SHARES = "Percent of each row"
 LOSS_POINTS = 400
 NOT_LOSSES = ("task", "stage", "step", "lr", "images_per_second", "seconds_left", "data_wait")
 TIME_UNITS = (("Hours", 3600, 7200), ("Minutes", 60, 300), ("Seconds", 1, 0))  # name, seconds, used above this total
@@ -27,7 +29,7 @@ ANALYSIS_CURVES = {
         "Plasticity of each module",
         "A new linear classifier on one module's features, among its own task's classes (the paper's Fig. 3).",
         False,
-        "Top-1 accuracy (%)",
+        TOP_1,
     ),
     "task_identity": (
         "Task-identity accuracy",
@@ -51,8 +53,8 @@ def curves(groups: Sequence[Group], values: Values, places: Sequence[int]) -> li
         if rows := [row for row in map(values, group.counted) if row]:
             table = np.array(rows, dtype=float)
             spread = table.std(0, ddof=1).tolist() if len(rows) > 1 else None
-            label = group.label + (f" ({len(rows)} runs)" if len(rows) > 1 else "")
-            found.append(Series(label, places[: table.shape[1]], table.mean(0).tolist(), spread, colour=index))
+            x, y = places[: table.shape[1]], table.mean(0).tolist()
+            found.append(Series(group.label, x, y, spread, colour=index, runs=len(rows)))
         for run in group.runs:
             if not run.complete and (row := values(run)):
                 y = np.array(row, dtype=float).tolist()
@@ -60,8 +62,15 @@ def curves(groups: Sequence[Group], values: Values, places: Sequence[int]) -> li
     return found
 
 
+def _how_many_runs(counts: Sequence[int]) -> str:
+    return ("" if min(counts) == max(counts) else f"{min(counts)} to ") + counted_noun(max(counts), "run")
+
+
 def compared(name: str, heading: str, caption: str, x_label: str, y_label: str, series: list[Series]) -> Lines:
     """One plot if each curve can have a colour of its own, and otherwise several panels."""
+    if any(line.spread for line in series):
+        counts = [line.runs for line in series if not line.dashed]
+        caption += f" A curve is the mean of {_how_many_runs(counts)}, and its band one standard deviation."
     coloured = [line for line in series if line.colour != -1]
     if len(coloured) <= len(COLOURS):
         return Lines(name, heading, caption, x_label, y_label, series)
@@ -84,8 +93,6 @@ def accuracy(groups: Sequence[Group]) -> Iterator[Chart]:
     for top, key in (1, "step_accuracy"), (5, "step_accuracy_top5"):
         series = curves(groups, lambda run, key=key: run.results[key], seen)  # type: ignore[misc]
         caption = "Over all classes seen so far."
-        if any(line.spread for line in series):
-            caption += " A band is one standard deviation."
         theirs = published if published and published.top == top else None
         if series and (top == 1 or theirs):
             if theirs:
@@ -99,7 +106,7 @@ def final_task_accuracy(groups: Sequence[Group]) -> Iterator[Chart]:
     tasks = range(1, groups[0].first.results["tasks"] + 1)
     if series := curves(groups, lambda run: run.results["accuracy_matrix"][-1] if run.complete else None, tasks):
         caption = "The final model, choosing among all classes (the paper's Fig. 1)."
-        yield compared("task-accuracy", "Final accuracy on each task", caption, "Task", "Top-1 accuracy (%)", series)
+        yield compared("task-accuracy", "Final accuracy on each task", caption, "Task", TOP_1, series)
 
 
 def numbered(count: int) -> list[str]:
@@ -110,7 +117,8 @@ def accuracy_matrix(run: Run) -> Iterator[Chart]:
     if matrix := run.results["accuracy_matrix"]:
         values, tasks = [[*row, *[math.nan] * (len(matrix) - len(row))] for row in matrix], numbered(len(matrix))
         caption = "Top-1 accuracy in percent, choosing among all classes seen. Read down a column to see forgetting."
-        yield Heat("matrix", "Accuracy matrix", caption, "Images of task", "After task", values, tasks, tasks, (0, 100))
+        wording = "matrix", "Accuracy matrix", caption, "Images of task", "After task"
+        yield Heat(*wording, values, tasks, tasks, (0, 100), measure=TOP_1)
 
 
 def losses(run: Run) -> Iterator[Chart]:
@@ -133,7 +141,9 @@ def losses(run: Run) -> Iterator[Chart]:
     caption = "Of the global batch, each before its weight. Grey lines divide the tasks."
     if window > 1:
         caption += f" A point is the mean of up to {window} logged steps."
-    yield Lines("losses", "Losses", caption, "Step", "Loss", series, "plain", ends[:-1], split="training")
+    yield Lines(
+        "losses", "Losses", caption, "Step", "Loss", series, "plain", ends[:-1], split="training", measure="Loss"
+    )
 
 
 def time_per_phase(run: Run) -> Iterator[Chart]:
@@ -155,8 +165,10 @@ def lambda_maps(groups: Sequence[Group], metric: str) -> Iterator[Chart]:
         cells = {(g.first.values[LAMBDAS[0]], g.first.values[LAMBDAS[1]]): means[g] for g in family}
         if len(cells) == len(family) > 1:
             number += 1
-            caption = f"{title(metric)} for {label}."
-            yield _lambda_map("lambdas" if number == 1 else f"lambdas-{number}", caption, cells)
+            counts = [mean.runs for mean in cells.values()]
+            caption = f"{title(metric)} for {label}, over {_how_many_runs(counts)} of each pair."
+            chart = _lambda_map("lambdas" if number == 1 else f"lambdas-{number}", caption, cells)
+            yield replace(chart, measure=", ".join(filter(None, [title(metric), measure_of([metric]).lower()])))
 
 
 def _lambda_map(name: str, caption: str, cells: dict[tuple[float, float], Mean]) -> Chart:
@@ -166,7 +178,7 @@ def _lambda_map(name: str, caption: str, cells: dict[tuple[float, float], Mean])
         return Dots(*wording, [(two, one, mean.value) for (one, two), mean in cells.items()])
     grid = [[cells.get((one, two)) for two in columns] for one in rows]
     values = [[mean.value if mean else math.nan for mean in row] for row in grid]
-    texts = [[f"{mean}\n{counted_noun(mean.runs, 'run')}" if mean else "" for mean in row] for row in grid]
+    texts = [[str(mean) if mean else "" for mean in row] for row in grid]
     sides = list(map(shown, rows)), list(map(shown, columns))
     roomy = max(len(rows), len(columns)) <= 5
     return Heat(*wording, values, *sides, texts=texts if roomy else None)
@@ -187,10 +199,13 @@ def analyses_of_run(run: Run) -> Iterator[Chart]:
     for when, matrix in norms.items():
         heading = f"Feature norms {when} adjustment" if len(norms) > 1 else "Feature norms"
         caption = "The mean length of each module's features on each task's images (the paper's Figs. 2 and 5)."
-        yield Heat(f"norms-{when}", heading, caption, "Images of task", "Module", matrix, tasks, tasks)
+        yield Heat(
+            f"norms-{when}", heading, caption, "Images of task", "Module", matrix, tasks, tasks, measure="Mean norm"
+        )
     if matrix := analysis.get("task_confusion"):
         heading, caption = "Confusion between tasks", "Where the latest model puts each task's images, in percent."
-        yield Heat("confusion", heading, caption, "Predicted task", "Images of task", matrix, tasks, tasks, (0, 100))
+        wording = "confusion", heading, caption, "Predicted task", "Images of task"
+        yield Heat(*wording, matrix, tasks, tasks, (0, 100), measure=SHARES)
     if classes := analysis.get("tsne"):
         names = run.results["class_names"]
         series = [Series(f"{names[own['class']]} ({own['task'] + 1})", own["x"], own["y"]) for own in classes]
@@ -211,6 +226,5 @@ def confusion(found: Mapping[str, Any]) -> Heat:
     caption = "Percent of each class's images. Classes are in the order in which they were learned."
     caption += f" A cell covers {width} of them." if width > 1 else ""
     texts = [[f"{share:.0f}" for share in row] for row in shares]
-    return Heat(
-        "confusion", "Confusion matrix", caption, "Predicted", "True", shares.tolist(), labels, labels, (0, 100), texts
-    )
+    wording = "confusion", "Confusion matrix", caption, "Predicted", "True"
+    return Heat(*wording, shares.tolist(), labels, labels, (0, 100), texts, measure=SHARES)

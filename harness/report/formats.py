@@ -4,7 +4,7 @@ import csv
 import io
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
 from harness.report.groups import Difference, Mean
@@ -30,11 +30,10 @@ class Labelled:
 Cell = str | int | Mean | Difference | Labelled | None
 
 
-def split_note(split: str) -> str:
-    """The sentence that names a split. `split` is its name, or else a description of the images."""
-    if split == "training":
-        return "Measured on the training images."
-    return f"Scored on the {split} images." if split in ("test", "validation") else f"Scored on {split}."
+def split_note(split: str, measure: str = "") -> str:
+    """The sentence that names what was measured, and on which split. That is a name, or a description of the images."""
+    images = f"the {split} images" if split in ("test", "validation", "training") else split
+    return f"{measure or 'Scored'} on {images}." if split else ""
 
 
 @dataclass
@@ -45,10 +44,12 @@ class Table:
     rows: list[list[Cell]]
     caption: str = ""
     split: str = ""  # what its figures were scored on, if it has any
+    measure: str = ""  # what they are, if the header does not say, as in "Top-1 accuracy (%)"
+    csv_only: Collection[str] = ()  # the headers of columns that readers are spared
 
     @property
     def note(self) -> str:
-        return split_note(self.split) if self.split else ""
+        return split_note(self.split, self.measure)
 
     @property
     def numeric(self) -> list[bool]:
@@ -59,10 +60,11 @@ class Table:
         return [["–" if cell is None else str(cell) for cell in row] for row in self.rows]
 
     def for_readers(self) -> "Table":
-        """Without its empty columns. A CSV file keeps them, since programs look columns up by name."""
+        """Without its empty and `csv_only` columns. A CSV file keeps them, since programs look columns up by name."""
         if not self.rows:
             return self
         kept = [index for index in range(len(self.header)) if any(row[index] not in (None, "") for row in self.rows)]
+        kept = [index for index in kept if self.header[index] not in self.csv_only]
         rows = [[row[index] for index in kept] for row in self.rows]
         return replace(self, header=[self.header[index] for index in kept], rows=rows)
 

@@ -42,6 +42,7 @@ TITLES = {
 }
 LEADERBOARD = ("avg", "last", "forgetting", "params_millions", "minutes")
 LOWER_IS_BETTER = ("forgetting", "params_millions", "minutes")
+TOP_1 = "Top-1 accuracy (%)"
 SPREAD = "Mean ± sample standard deviation over the finished runs, which differ only in class order and seed."
 DIFFERENCES = ("avg", "last")
 MOST_NAMED = 40
@@ -49,6 +50,13 @@ MOST_NAMED = 40
 
 def title(metric: str) -> str:
     return TITLES.get(metric, metric)
+
+
+def measure_of(metrics: Sequence[str]) -> str:
+    """What headers such as Avg and Last stand for. Those of other figures say it themselves."""
+    if any(metric.startswith(("avg_", "last_")) for metric in metrics):
+        return "Accuracy (%)"
+    return TOP_1 if {"avg", "last", "forgetting", "bwt", "fwt"} & set(metrics) else ""
 
 
 def experiment(group: Group) -> Cell:
@@ -94,7 +102,9 @@ def summary(groups: Sequence[Group], metrics: Sequence[str]) -> Table:
     for column, metric in enumerate(metrics, start=1):
         _mark_best(rows, column, metric)
     caption = _caption(groups) + _lacking(groups, metrics)
-    return Table("summary", "Summary", ["Experiment", *map(title, metrics), "Runs"], rows, caption)
+    return Table(
+        "summary", "Summary", ["Experiment", *map(title, metrics), "Runs"], rows, caption, measure=measure_of(metrics)
+    )
 
 
 def more_metrics(groups: Sequence[Group], already: Sequence[str]) -> Table | None:
@@ -121,11 +131,14 @@ def pivot(groups: Sequence[Group], rows: Sequence[str], columns: Sequence[str], 
         body.append([experiment(first)])
         for group in (cells.get(heading, Group([])) for heading in order):
             body[-1] += [*(_cell(group, metric) for metric in metrics), len(group.counted)]
+        counts = [str(len(cells[heading].counted)) for heading in order if heading in cells]
+        body[-1].append(Figure(", ".join(counts) if len(set(counts)) > 1 else counts[0]))
     for column, metric in enumerate([*metrics, "Runs"] * len(order), start=1):
         _mark_best(body, column, metric)
     caption = (SPREAD if "protocol.order" in (*rows, *columns) else _caption(groups)) + _lacking(groups, metrics)
     header = [f"{heading}: {name}" for heading in order for name in (*map(title, metrics), "Runs")]
-    return Table("table", f"By {', '.join([*rows, *columns])}", ["Experiment", *header], body, caption)
+    table = Table("table", f"By {', '.join([*rows, *columns])}", ["Experiment", *header, "Runs"], body, caption)
+    return replace(table, measure=measure_of(metrics), csv_only=[f"{heading}: Runs" for heading in order])
 
 
 def beside_published(groups: Sequence[Group]) -> Table | None:
@@ -148,7 +161,7 @@ def beside_published(groups: Sequence[Group]) -> Table | None:
             figures = [Figure(entry.figures[name]) if name in entry.figures else None for name in metrics]
             rows.append([entry.label, entry.source, *figures, " ".join(entry.departures)])
     header = ["Experiment", "Source", *map(title, metrics), "Departures"]
-    return Table("published", "Beside the published figures", header, rows)
+    return Table("published", "Beside the published figures", header, rows, measure=measure_of(metrics))
 
 
 def run_list(groups: Sequence[Group]) -> Table:
@@ -162,7 +175,9 @@ def run_list(groups: Sequence[Group]) -> Table:
             figures = [Mean(run.metrics[name]) if run.complete else None for name in ("avg", "last")]
             repeat = [shown(run.values[key]) for key in REPEATS]
             rows.append([run.name, experiment(group), *repeat, status, *figures])
-    return Table("runs", "Runs", ["Run", "Experiment", "Class order", "Seed", "Status", "Avg", "Last"], rows)
+    return Table(
+        "runs", "Runs", ["Run", "Experiment", "Class order", "Seed", "Status", "Avg", "Last"], rows, measure=TOP_1
+    )
 
 
 def by_task(run: Run) -> Table:
@@ -175,7 +190,9 @@ def by_task(run: Run) -> Table:
         names = results["class_names"][bounds[task] : bounds[task + 1]]
         listed = ", ".join(names[:10]) + (f", and {len(names) - 10} more" if len(names) > 10 else "")
         rows.append([task + 1, bounds[task + 1], *(Mean(values[task]) for values in columns.values()), listed])
-    return Table("tasks", "After each task", ["Task", "Classes seen", *columns, "New classes"], rows)
+    return Table(
+        "tasks", "After each task", ["Task", "Classes seen", *columns, "New classes"], rows, measure="Accuracy (%)"
+    )
 
 
 def record(run: Run) -> Table:
@@ -266,7 +283,7 @@ def differences(groups: Sequence[Group], reference: Group | None, name: str, met
             f"if the interval includes 0, or if there are fewer than {FEWEST_PAIRS}."
         )
     header = ["Experiment", *(f"Δ {title(metric)}" for metric in metrics), "Pairs", "Verdict"]
-    return Table("differences", "Differences from the reference", header, rows, caption)
+    return Table("differences", "Differences from the reference", header, rows, caption, measure=measure_of(metrics))
 
 
 def by_class(found: Mapping[str, Any]) -> Table:
@@ -281,4 +298,6 @@ def by_class(found: Mapping[str, Any]) -> Table:
         if images
     ]
     header = ["Class", "Images", "Accuracy", "Most often taken for"]
-    return Table("classes", "Accuracy of each class", header, rows, "In the order in which they were learned.")
+    return Table(
+        "classes", "Accuracy of each class", header, rows, "In the order in which they were learned.", measure=TOP_1
+    )

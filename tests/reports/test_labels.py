@@ -50,8 +50,9 @@ def test_labels_name_the_rows_and_curves_of_a_later_report(out, tmp_path):
     assert [row[0] for row in page.tables["Summary"][0][1:]] == ["<b>Ours & more", "Plain DER"]
     assert "b" not in page.tags
     found = parts(moved)
-    assert [series.label for series in found["accuracy"].series] == ["<b>Ours & more (2 runs)", "Plain DER (2 runs)"]
-    assert [row[1] for row in found["runs"].texts()] == ["Plain DER"] * 2 + ["<b>Ours & more"] * 2
+    assert [series.label for series in found["accuracy"].series] == ["<b>Ours & more", "Plain DER"]
+    assert "the mean of 2 runs" in found["accuracy"].caption
+    assert [row[1] for row in found["runs"].texts()] == ["<b>Ours & more"] * 2 + ["Plain DER"] * 2
     assert r"Ours \& more" in as_latex(found["summary"])
     assert parts(moved / "a1")["accuracy"].series[0].label == "Plain DER"
 

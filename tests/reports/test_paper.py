@@ -2,7 +2,7 @@
 
 import csv
 import re
-from itertools import combinations
+from itertools import combinations, product
 
 import pytest
 from matplotlib import rc_context
@@ -107,11 +107,37 @@ def test_every_table_and_figure_names_its_split(tmp_path, folder):
         invent_run(tmp_path / name, [70.0, 60.0], {"method.lambda1": weight, "data.validation_per_class": 5})
     found = parts(tmp_path / folder, columns=[] if folder else ["seed"])
     assert len(found) > 5
-    for part in found.values():
+    for name, part in found.items():
         if isinstance(part, Table):
             assert {row["Split"] for row in csv.DictReader(as_csv(part).splitlines())} == {"validation"}
-            assert as_markdown(part).endswith("|\n\nScored on the validation images.\n")
-            assert "Scored on the validation images." in as_latex(part).splitlines()[-2]
+            notes = [as_markdown(part).splitlines()[-1], as_latex(part).splitlines()[-2]]
         else:
-            assert "Scored on the validation images." in [text.get_text() for text in part.figure().texts]
+            notes = [part.figure().texts[0].get_text()]
+        assert all(" on the validation images." in note for note in notes)
+        if name in ("summary", "table", "lambdas", "matrix"):  # no axis and no header says what their figures are
+            assert all("ccuracy (" in note for note in notes)
     assert re.search(r"split\s+validation", printed("status", tmp_path / "a"))
+
+
+def test_a_table_with_columns_counts_its_runs_once_for_readers(tmp_path):
+    for method, memory, seed in product(("der", "wa"), (40, 80), (1, 2)):
+        if (method, memory, seed) != ("wa", 80, 2):
+            invent_run(
+                tmp_path / f"{method}{memory}{seed}",
+                [50.0],
+                {"method": method, "protocol.memory": memory, "seed": seed},
+            )
+    table = parts(tmp_path, columns=["protocol.memory"], metrics=["last"])["table"]
+    assert markdown_tables(as_markdown(table))[0] == [
+        ["Experiment", "protocol.memory=40: Last", "protocol.memory=80: Last", "Runs"],
+        ["der", "50.00 ± 0.00", "50.00 ± 0.00", "2"],
+        ["wa", "50.00 ± 0.00", "50.00", "2, 1"],
+    ]
+    assert [row["protocol.memory=80: Runs"] for row in csv.DictReader(as_csv(table).splitlines())] == ["2", "1"]
+
+
+def test_tables_and_legends_have_one_order_of_rows(three):
+    found, order = parts(three), ["der", "wa", "bic"]
+    for name, column in ("summary", 0), ("more-metrics", 0), ("runs", 1):
+        assert [row[column] for row in found[name].texts()] == order
+    assert found["accuracy"].entries() == found["task-accuracy"].entries() == order

@@ -96,8 +96,8 @@ def test_a_random_search_gets_a_scatter(tmp_path):
 def test_rows_and_columns_are_chosen_by_key_and_hide_no_difference(grid):
     invent_run(grid / "warm", [99.0], {"method.lambda1": 1, "method.lambda2": 2, "method.temperature": 0.5})
     table = parts(grid, rows=["method.lambda1"], columns=["method.lambda2"], metrics=["last"])["table"]
-    assert table.header[1::2] == ["lambda2=0.7: Last", "lambda2=2: Last", "lambda2=10: Last"]
-    assert [[row[0], *row[1::2]] for row in table.texts()] == [
+    assert table.header[1:-1:2] == ["lambda2=0.7: Last", "lambda2=2: Last", "lambda2=10: Last"]
+    assert [[row[0], *row[1:-1:2]] for row in table.texts()] == [
         ["lambda1=0.5, temperature=0.1", "5.70", "7.00", "15.00"],
         ["lambda1=1, temperature=0.1", "10.70", "12.00", "20.00"],
         ["lambda1=1, temperature=0.5", "–", "99.00", "–"],
