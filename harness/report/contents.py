@@ -132,7 +132,7 @@ def _protocol(groups: list[Group], prefix: str, reference: Group | None, choices
     found: list[Table | None] = [tables.summary(groups, metrics)]
     if choices.reference is not None:
         found.append(differences(groups, reference, choices.reference, choices.metrics))
-    found.append(tables.beside_published(groups))
+    found += [tables.winners(groups), tables.beside_published(groups)]
     charts = [*figures.accuracy(groups), *figures.final_task_accuracy(groups), *figures.lambda_maps(groups, metrics[0])]
     charts += figures.compared_analyses(groups)
     subject, main = f"{first.config.preset}, {first.split} accuracy", list(filter(None, found))

@@ -116,6 +116,6 @@ def printed_tables(report: Contents, names: Sequence[str]) -> str:
             advice = suggestion(name, {table.name for _, table in known})
             raise InputError(f"This report has no table {name!r} to print. {advice}")
         for section, table in found:
-            subject = f"{section.subject}." if section.subject else table.note
+            subject = f"{section.subject}." if section.subject and table.split == section.split else table.note
             blocks += [markdown_grid(table).rstrip(), _paragraph(f"{subject} {table.caption}")]
     return "\n\n".join(filter(None, [*blocks, _paragraph(report.text)]))

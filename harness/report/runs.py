@@ -14,7 +14,7 @@ from harness.config.stored import with_frozen_path_of
 from harness.storage.entries import entries
 from harness.storage.folder import ANALYSIS, read_config, recorded_results
 from harness.storage.identity import named_parts, stored_identity
-from harness.studies.labels import RowLabel, digest, read_listings
+from harness.studies.labels import RowLabel, Winner, digest, read_listings
 from sharding.errors import InputError, suggestion
 
 MAX_RUNS = 2000
@@ -30,6 +30,7 @@ class Run:
     results: dict[str, Any]
     analysis: dict[str, Any]
     labels: dict[RowLabel, int]  # those that studies gave it, each with its place in its study
+    winners: dict[RowLabel, Winner]  # for those of its labels whose row was tuned
     parts: dict[str, str | None]  # a short name for its data, its code and the other `PARTS` of its identity
 
     @property
@@ -136,7 +137,10 @@ def find_runs(folders: Iterable[Path]) -> list[Run]:
         config = read_config(path)
         own, listings = digest(config), listings_in(path.parent)
         labels = {listing.label: place for place, listing in enumerate(listings) if listing.digest == own}
-        runs.append(Run(path, name, config, results, analysis if current else {}, labels, {}))
+        winners = {
+            row.label: row.winner for row in listings if row.winner and (row.digest, row.folder) == (own, path.name)
+        }
+        runs.append(Run(path, name, config, results, analysis if current else {}, labels, winners, {}))
         identities.append(stored_identity(path, config, results))
     return [replace(run, parts=parts) for run, parts in zip(runs, named_parts(identities), strict=True)]
 

@@ -164,6 +164,31 @@ def beside_published(groups: Sequence[Group]) -> Table | None:
     return Table("published", "Beside the published figures", header, rows, measure=measure_of(metrics))
 
 
+def winners(groups: Sequence[Group]) -> Table | None:
+    """What a study's tuning chose for each row."""
+    found = [
+        (group, winner)
+        for group in groups
+        for winner in dict.fromkeys(run.winners[row] for run in group.runs for row in run.labels if row in run.winners)
+    ]
+    if not found:
+        return None
+    rows: list[list[Cell]] = [
+        [
+            experiment(group),
+            won.values,
+            title(won.metric),
+            Mean(won.score),
+            won.trials,
+            won.trials - won.finished or None,
+        ]
+        for group, won in found
+    ]
+    header = ["Experiment", "Chosen values", "Chosen by", "Score", "Settings tried", "Failed"]
+    caption = "Each row's best setting in its tuning. The other tables show the final runs with these values."
+    return Table("winners", "Tuning", header, rows, caption, "validation", "Accuracy (%)")
+
+
 def run_list(groups: Sequence[Group]) -> Table:
     rows: list[list[Cell]] = []
     for group in groups:

@@ -7,9 +7,12 @@ import hashlib
 import json
 import logging
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
+
+from pydantic import TypeAdapter
 
 from harness.config import Config, experiment_settings
 from sharding.errors import InputError, RunError
@@ -28,11 +31,24 @@ class RowLabel:
 
 
 @dataclass(frozen=True)
+class Winner:
+    """The settings that a study's tuning chose for a row."""
+
+    values: str  # as key=value words
+    metric: str
+    score: float  # on validation images
+    finished: int  # of the settings that were tried
+    trials: int
+
+
+@dataclass(frozen=True)
 class Listing:
     """That a study lists the run with this digest under this label."""
 
     label: RowLabel
     digest: str
+    winner: Winner | None = None
+    folder: str | None = None  # that `winner` holds for. Other code or data had a tuning of its own
 
 
 def digest(config: Config) -> str:
@@ -43,12 +59,23 @@ def _record(file_name: str) -> Record:
     return Record(file_name, 1, REMEDY)
 
 
+def _listing(study: str, entry: dict[str, Any]) -> Listing:
+    label, own = RowLabel(study, str(entry["row"])), str(entry["digest"])
+    winner = TypeAdapter(Winner).validate_python(entry["winner"]) if "winner" in entry else None
+    return Listing(label, own, winner, entry.get("folder"))
+
+
+def _entry(listing: Listing) -> dict[str, Any]:
+    tuned = {"winner": asdict(listing.winner), "folder": listing.folder} if listing.winner else {}
+    return {"row": listing.label.text, "digest": listing.digest} | tuned
+
+
 def _read(path: Path) -> list[Listing]:
     if (fields := _record(path.name).read(path.parent)) is None:
         return []
     try:
-        return [Listing(RowLabel(str(fields["study"]), str(run["row"])), str(run["digest"])) for run in fields["runs"]]
-    except (KeyError, TypeError):
+        return [_listing(str(fields["study"]), run) for run in fields["runs"]]
+    except (KeyError, TypeError, ValueError):
         raise InputError(f"{path} is damaged, or not cil's. {REMEDY}") from None
 
 
@@ -57,9 +84,9 @@ def read_listings(folder: Path) -> list[Listing]:
     return [listing for path in sorted(folder.glob(f"*{SUFFIX}")) for listing in _read(path)]
 
 
-def record_labels(out: Path, runs: Iterable[tuple[RowLabel, Config]]) -> None:
-    """Runs that the study listed earlier, as with other overrides, keep their labels. A failure stops no training."""
-    listings = list(dict.fromkeys(Listing(label, digest(config)) for label, config in runs))
+def record_labels(out: Path, runs: Iterable[Listing]) -> None:
+    """Record a study's rows. Runs that it listed earlier keep their labels, and a failure stops no training."""
+    listings = list(dict.fromkeys(runs))
     if not listings:
         return
     study, digests = listings[0].label.study, {listing.digest for listing in listings}
@@ -69,7 +96,6 @@ def record_labels(out: Path, runs: Iterable[tuple[RowLabel, Config]]) -> None:
         listings += [listing for listing in stored if listing.digest not in digests]
         if listings != stored:
             make_folder(out, "Choose another --out.")
-            entries = [{"row": listing.label.text, "digest": listing.digest} for listing in listings]
-            _record(path.name).write(out, {"study": study, "runs": entries})
+            _record(path.name).write(out, {"study": study, "runs": list(map(_entry, listings))})
     except (InputError, RunError) as error:
         log.warning(f"The study's row labels were not saved for its report. {error}")

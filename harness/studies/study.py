@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterator, Mapping
 from itertools import islice, product
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, PositiveInt
 
 from harness.config import Config, load_config, read_yaml
 from harness.config.files import Settings, dotted, shipped_names, shipped_or_file, validated
@@ -58,9 +58,28 @@ class Row(Axes):
     """Its other keys are config keys."""
 
     model_config = ConfigDict(extra="allow")
+    search: Settings = {}  # what is tuned for this row alone, in the format of a sweep's `parameters`
     run: bool = True  # false for a method of which there are only published figures
     published: dict[str, dict[Metric, Printed]] = {}  # by preset
     note: str | None = None  # how the published figures were obtained, where that is not this row's recipe
+
+
+class Tune(BaseModel):
+    """How each row's settings are chosen before its runs."""
+
+    model_config = ConfigDict(extra="forbid")
+    trials: PositiveInt  # settings that each row tries
+    search: Settings = {}  # for every row
+    metric: Literal["avg", "last", "avg_top5", "last_top5"] = "avg"
+    orders: Values = []  # that each setting is repeated over. Without them, it runs with its row's first
+    seeds: Values = []
+    classes: PositiveInt | None = None  # so many of the dataset's classes serve for tuning, and for nothing else
+
+
+class StudyRun(NamedTuple):
+    label: str  # of its row
+    config: Config
+    settings: Settings  # that the config was loaded from
 
 
 class Study(Axes):
@@ -69,22 +88,29 @@ class Study(Axes):
     format: int = FORMAT
     about: str | None = None
     source: str | None = None
+    tune: Tune | None = None
     settings: Annotated[Settings, BeforeValidator(lambda settings: settings or {})] = {}
     rows: Annotated[dict[str, Row], BeforeValidator(_labelled)]
 
-    def runs(self, overrides: Mapping[str, Any] | None = None) -> list[tuple[str, Config]]:
-        """Each run's row label and config. Runs of one row that `overrides` make equal are listed once."""
+    def runs(self, overrides: Mapping[str, Any] | None = None) -> list[StudyRun]:
+        """Its runs, before any tuning. Runs of one row that `overrides` make equal are listed once."""
         points = list(islice(self._points(overrides or {}), MAX_RUNS + 1))
         if len(points) > MAX_RUNS:
             raise InputError(f"The study {self.name} has more than {MAX_RUNS:,} runs. Split it into several.")
-        found: dict[tuple[str, str], Config] = {}
+        found: dict[tuple[str, str], StudyRun] = {}
         for label, settings in points:
-            try:
-                config = load_config("custom", settings)
-            except InputError as error:
-                raise InputError(f"Row {label!r} of the study {self.name}: {error}") from None
-            found.setdefault((label, config.model_dump_json()), config)
-        return [(label, config) for (label, _), config in found.items()]
+            config = self.config(label, settings)
+            found.setdefault((label, config.model_dump_json()), StudyRun(label, config, settings))
+        return list(found.values())
+
+    def config(self, label: str, settings: Settings) -> Config:
+        """The config of a run of that row. Its `preset` may name a config file."""
+        try:
+            return load_config(
+                str(settings.get("preset", "custom")), {k: v for k, v in settings.items() if k != "preset"}
+            )
+        except InputError as error:
+            raise InputError(f"Row {label!r} of the study {self.name}: {error}") from None
 
     def _points(self, overrides: Mapping[str, Any]) -> Iterator[tuple[str, Settings]]:
         for label, row in self.rows.items():
@@ -109,4 +135,12 @@ def load_study(source: str | os.PathLike[str]) -> Study:
     require_format(source, content.get("format", FORMAT), FORMAT)
     if misplaced := [key for key in content if key != "format" and key.partition(".")[0] in Config.model_fields]:
         raise InputError(f"{source} has {misplaced[0]!r} at its top. In a study, config keys go under `settings`.")
-    return validated(Study, {"name": name} | content, f"{source} is not a valid study: ")
+    study = validated(Study, {"name": name} | content, f"{source} is not a valid study: ")
+    searched = [label for label, row in study.rows.items() if row.search]
+    if searched and not study.tune:
+        raise InputError(
+            f"The row {searched[0]!r} of {source} has a `search`. Add `tune: {{trials: 10}}` to the study."
+        )
+    if study.tune and not (searched or study.tune.search):
+        raise InputError(f"{source} has nothing to tune. Add `search` to `tune`, or to the rows.")
+    return study

@@ -24,7 +24,9 @@ def sweep(
     *,
     out: Annotated[Path | None, typer.Option(help="Gets a folder for each trial. Finished runs are reused.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="List the trials and their cost; write nothing.")] = False,
-    count: Annotated[int | None, typer.Option(min=1, help="At most this many trials; with --agent, for each.")] = None,
+    count: Annotated[
+        int | None, typer.Option(min=1, help="At most this many trials; for each agent or tuned row.")
+    ] = None,
     parallel: Annotated[int | None, typer.Option(min=1, max=2000, help=PARALLEL_HELP)] = None,
     nproc: Processes = 1,
     agent: Annotated[bool, typer.Option("--agent", help="Let W&B's server choose the trials.")] = False,
@@ -51,10 +53,11 @@ def sweep(
 
     from harness.config import parse_overrides
     from harness.config.files import dotted
-    from harness.studies.study import is_study
+    from harness.studies.study import is_study, load_study
     from launchers.preflight import Preflight
     from launchers.sweeps import runner, trials
     from launchers.sweeps.sweep_file import doubts, load_sweep
+    from launchers.sweeps.tuning import run_tuned_study
 
     preflight = Preflight(dry_run and not asked_by_agent, check_data)
     place = runner.Placement(folder, resources, parallel, nproc, wait, preflight)
@@ -79,8 +82,11 @@ def sweep(
         return
     if file:
         listed = trials.sweep_trials(file, fixed, folder, preflight, count)
+    elif (study := load_study(source)).tune:
+        run_tuned_study(study, fixed, place, count)
+        return
     else:
-        listed = trials.study_trials(source, fixed, folder, preflight, count)
+        listed = trials.study_trials(study, fixed, folder, preflight, count)
     if dry_run:
         runner.show(listed, place)
     else:

@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,12 +18,11 @@ from pathlib import Path
 import torch
 
 from harness import signals
-from harness.config import Config
 from harness.errors import Interrupted, RunError
 from harness.experiment.forecast import Forecast
 from harness.storage.folder import finished_results, read_config, read_results
 from harness.storage.outputs import NotOurs
-from harness.studies.labels import RowLabel, record_labels
+from harness.studies.labels import Listing, digest, record_labels
 from harness.terminal import command
 from launchers.preflight import Preflight
 from launchers.processes.exits import STOPPED
@@ -105,6 +104,7 @@ def run_here(trials: Sequence[Trial], slots: int, nproc: int) -> dict[Path, str]
     return outcomes
 
 
+STOPPED_MESSAGE = "Stopped. Run the same command to continue; finished trials are kept."
 CHANGED_MEANWHILE = (
     "The code or the data changed while the trials ran, so they are not ranked. "
     "Run the same command, which runs the outdated ones again."
@@ -182,27 +182,28 @@ def write_page(out: Path, folders: Sequence[Path]) -> None:
         log.warning(f"The results are saved, but the page was not written ({error}). Try: {retry}")
 
 
-def _labelled_runs(trials: Sequence[Trial]) -> Iterator[tuple[RowLabel, Config]]:
-    """A study's rows with their settings, also as a run has stored them, perhaps with its code in another place."""
+def _listings(trials: Sequence[Trial]) -> Iterator[Listing]:
+    """A study's rows by their settings, also as a run has stored them, perhaps with its code in another place."""
     for trial in trials:
         if trial.row:
-            yield trial.row, trial.config
-            if (trial.folder / "config.yaml").exists():
-                yield trial.row, read_config(trial.folder)
+            stored = [read_config(trial.folder)] if (trial.folder / "config.yaml").exists() else []
+            folder = trial.folder.name if trial.winner else None
+            yield from (Listing(trial.row, digest(config), trial.winner, folder) for config in (trial.config, *stored))
 
 
-def run_trials(trials: Sequence[Trial], place: Placement, metric: Metric | None) -> None:
+def run_what_is_left(trials: Sequence[Trial], place: Placement, metric: Metric | None) -> dict[Path, str] | None:
+    """Run the unfinished trials, sum up, and return their states. None if they were queued and not waited for."""
     check_trials(trials, place.preflight)
     left, states = unfinished(trials), {}
     print(f"{len(trials)} trials, {len(left)} to run.", flush=True)
     print_outdated(left)
     if left and place.resources:
         _submit(left, place)
-    record_labels(place.out, _labelled_runs(trials))  # only now, so that a refusal leaves nothing
+    record_labels(place.out, _listings(trials))  # only now, so that a refusal leaves nothing
     if left and place.resources:
         if not place.wait:
             print(f"To see how far they are: {command('cil', 'status', place.out)}")
-            return
+            return None
         states = _wait_on_slurm(left)
     with signals.catching():
         if left and not place.resources:
@@ -210,8 +211,13 @@ def run_trials(trials: Sequence[Trial], place: Placement, metric: Metric | None)
         states |= changed_meanwhile(trials, place.preflight)
         print_outcome(trials, states, metric)
         if signals.stop_requested() and unfinished(trials):
-            raise Interrupted("Stopped. Run the same command to continue; finished trials are kept.")
+            raise Interrupted(STOPPED_MESSAGE)
     write_page(place.out, [trial.folder for trial in trials])
+    return states
+
+
+def require_finished(trials: Sequence[Trial], states: Mapping[Path, str]) -> None:
+    """End the command as failed or as stopped, unless every trial has a current result."""
     left = unfinished(trials)
     if failed := [trial.label for trial in left if states.get(trial.folder) == "failed"]:
         raise RunError(f"{len(failed)} trial(s) failed: {'; '.join(failed)}. The same command tries only those again.")
@@ -219,3 +225,8 @@ def run_trials(trials: Sequence[Trial], place: Placement, metric: Metric | None)
         raise RunError(CHANGED_MEANWHILE)
     if left:
         raise Interrupted(f"{len(left)} trial(s) are unfinished. Run the same command to continue.")
+
+
+def run_trials(trials: Sequence[Trial], place: Placement, metric: Metric | None) -> None:
+    if (states := run_what_is_left(trials, place, metric)) is not None:
+        require_finished(trials, states)

@@ -9,6 +9,7 @@ from statistics import fmean, stdev
 
 from harness.benchmark.data import reading
 from harness.config import Config
+from harness.config.resolve import placeless
 from harness.experiment.forecast import Forecast
 from harness.experiment.reusing import comparable
 from harness.reuse.choice import furthest
@@ -63,6 +64,7 @@ def _before(position: Position, expected: Forecast) -> Saving:
 @dataclass
 class Setting:
     trials: int = 0
+    method: str = ""
     repeats: set[str] = field(default_factory=set)  # the seeds and orders of those that are scored
     figures: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
 
@@ -79,6 +81,7 @@ def _settings(trials: Sequence[Trial], name: str) -> dict[str, Setting]:
     for trial in trials:
         setting = settings[trial.setting]
         setting.trials += 1
+        setting.method = placeless(trial.config.method.name)
         if (results := finished_results(trial.folder)) and (score := _final_value(trial.folder, name)) is not None:
             setting.repeats.add(repr((trial.config.seed, trial.config.protocol.order)))
             for figure, value in {"avg": results["avg"], "last": results["last"], name: score}.items():
@@ -139,9 +142,18 @@ def print_ranking(trials: Sequence[Trial], metric: Metric | None) -> None:
     if len(splits) > 1:
         log.warning("Some trials were scored on validation images and some on test images, so none is named the best.")
         return
-    best = scores[ranked[0]]
-    over = f"on the {min(splits)} images" + (f", the mean of {len(best)} runs" if len(best) > 1 else "")
-    print(f"Best by {by.name} ({by.goal}): {printable(ranked[0])}, with {fmean(best):.4g} {over}.")
+
+    def described(label: str) -> str:
+        mean = f", the mean of {len(scores[label])} runs" if len(scores[label]) > 1 else ""
+        return f"{printable(label)}, with {fmean(scores[label]):.4g} on the {min(splits)} images{mean}."
+
+    print(f"Best by {by.name} ({by.goal}): {described(ranked[0])}")
+    best_for: dict[str, str] = {}
+    for label in (label for label in ranked if label not in partial):
+        best_for.setdefault(settings[label].method, label)
+    if 1 < len(best_for) < len(settings):
+        for method, label in best_for.items():
+            print(f"Best for {printable(method)}: {described(label)}")
     if partial:
         log.warning(f"{len(partial)} setting(s) lack seeds or orders that others have, and cannot be named the best.")
     if len({frozenset(settings[label].repeats) for label in settings.keys() - partial}) > 1:

@@ -217,14 +217,14 @@ def _without(section: Mapping[str, Any], fixed: Settings, prefix: str = "") -> d
     return kept
 
 
-def _parameters(section: Any, source: str, prefix: str = "") -> dict[str, Parameter]:
+def read_parameters(section: Any, source: str, prefix: str = "") -> dict[str, Parameter]:
     if not isinstance(section, dict) or not section:
         raise InputError(f"{source} needs `parameters`, such as `method.lambda1: {{values: [0.5, 0.9]}}`.")
     found: dict[str, Parameter] = {}
     for name, given in section.items():
         key = f"{prefix}{name}"
         if isinstance(given, dict) and "parameters" in given:
-            more = _parameters(given["parameters"], source, f"{key}.")
+            more = read_parameters(given["parameters"], source, f"{key}.")
         else:
             parameter = validated(Parameter, given, f"{source}, parameter {key}: ")
             whole_sections = any(isinstance(value, dict) for value in (parameter.value, *parameter.values))
@@ -237,7 +237,7 @@ def _parameters(section: Any, source: str, prefix: str = "") -> dict[str, Parame
 
 def load_sweep(source: str) -> SweepFile:
     name, content = shipped_or_file(source, "sweep or study", "sweeps", "studies")
-    parameters = _parameters(content.get("parameters"), source)
+    parameters = read_parameters(content.get("parameters"), source)
     fields = {key: value for key, value in content.items() if key != "parameters"}
     header = validated(Header, fields, f"{source} is not a valid sweep file: ")
     return SweepFile(header.name or name, header, parameters, content)

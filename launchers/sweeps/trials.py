@@ -19,8 +19,8 @@ from harness.config.pretrained import stored_in
 from harness.config.stored import as_started
 from harness.storage.folder import finished_results, has_begun, read_config
 from harness.storage.identity import PARTS, data_of, differences, identity_in, planned_identity
-from harness.studies.labels import RowLabel
-from harness.studies.study import REPEATS, load_study
+from harness.studies.labels import RowLabel, Winner
+from harness.studies.study import REPEATS, Study, StudyRun
 from launchers.preflight import Preflight
 from launchers.sweeps.sweep_file import SweepFile
 from sharding.errors import InputError
@@ -47,6 +47,7 @@ class Trial:
     folder: Path
     row: RowLabel | None = None  # in a study
     outdated: str = ""  # what has changed since an earlier run of these settings, such as "code"
+    winner: Winner | None = None  # if the study has tuned its row
 
 
 def _label(settings: Mapping[str, Any], keys: Sequence[str]) -> str:
@@ -261,21 +262,23 @@ def example_trial(sweep: SweepFile, overrides: Settings, out: Path, preflight: P
     return steered_trial(sweep, dotted(point), overrides, Folders(out, preflight, swept_keys(sweep, overrides)))
 
 
-def study_trials(source: str, overrides: Settings, out: Path, preflight: Preflight, count: int | None) -> list[Trial]:
+def run_labels(runs: Sequence[StudyRun]) -> list[str]:
+    """For each run of a study, its row's label with whichever of preset, class order and seed vary."""
+    points = [
+        flatten(run.config.as_dict()) | {"preset": Path(run.settings.get("preset", "custom")).name} for run in runs
+    ]
+    keys = _varying([{key: point[key] for key in REPEATS} for point in points])
+    labels = (f"{run.label} {_label(point, keys)}" for run, point in zip(runs, points, strict=True))
+    return [label.replace("protocol.", "").strip() for label in labels]
+
+
+def study_trials(study: Study, overrides: Settings, out: Path, preflight: Preflight, count: int | None) -> list[Trial]:
     """The runs of a study. Rows that are the same experiment are all listed, and share a folder."""
-    study = load_study(source)
     runs = study.runs({"wandb.group": study.name} | overrides)
     if not runs:
         raise InputError(f"The study {study.name} has only published figures, and nothing to run.")
-    points = [flatten(config.as_dict()) for _, config in runs]
-    keys = _varying([{key: point[key] for key in REPEATS} for point in points])
-    folders = Folders(out, preflight)
-    return [
-        folders.trial(
-            f"{row} {_label(point, keys)}".replace("protocol.", "").strip(), config, RowLabel(study.name, row)
-        )
-        for (row, config), point in zip(runs, points, strict=True)
-    ][:count]
+    folders, listed = Folders(out, preflight), list(zip(run_labels(runs), runs, strict=True))[:count]
+    return [folders.trial(label, run.config, RowLabel(study.name, run.label)) for label, run in listed]
 
 
 def unfinished(trials: Sequence[Trial]) -> list[Trial]:

@@ -16,6 +16,7 @@ from harness.report.figures import lambda_maps
 from harness.report.groups import group_runs
 from harness.report.runs import find_runs
 from harness.storage.folder import read_results
+from harness.studies.study import load_study
 from launchers.commands.sweep import _trial_arguments
 from launchers.preflight import Preflight
 from launchers.sweeps.agent import asked_trial, server_sweep
@@ -152,6 +153,30 @@ def test_settings_are_ranked_by_their_mean_over_seeds_and_orders(write, tmp_path
     assert heat.values == [[99], [30], [50]]
 
 
+def test_a_sweep_over_several_methods_names_a_best_setting_for_each(write, tmp_path, tiny_run, capsys):
+    text = (
+        GRID.partition("  method.lambda1")[0]
+        + "  method: {values: [der, wa]}\n  train.momentum: {values: [0.5, 0.9]}\n"
+    )
+    listed = trials(write(text), tmp_path, TINY)
+    for one, score in zip(listed, [70, 60, 40, 50], strict=True):
+        stand_in(tiny_run, one, [score] * 3)
+    print_outcome(listed, {}, load_sweep(write(text)).header.metric)
+    found = re.findall(r"Best for (\w+): .*momentum=(\S+), with (\d+)", capsys.readouterr().out)
+    assert found == [("der", "0.5", "70"), ("wa", "0.9", "50")]
+
+
+def test_a_study_takes_config_files_as_presets(write, tmp_path):
+    for name, memory in ("small", 20), ("large", 40):
+        (tmp_path / f"{name}.yaml").write_text(f"preset: demo\nprotocol.memory: {memory}\n")
+    study = load_study(write(f"presets: [{tmp_path}/small.yaml, {tmp_path}/large.yaml]\nrows: {{WA: {{method: wa}}}}"))
+    listed = study_trials(study, {}, tmp_path / "out", Preflight(), None)
+    assert [(one.label, one.config.method.name, one.config.protocol.memory) for one in listed] == [
+        ("WA preset=small.yaml", "wa", 20),
+        ("WA preset=large.yaml", "wa", 40),
+    ]
+
+
 def test_a_key_that_one_run_may_change_still_tells_trials_apart(write, tmp_path):
     text = "method: grid\nparameters:\n  data.path: {values: [/a, /b]}\n"
     assert len({trial.folder for trial in trials(write(text), tmp_path)}) == 2
@@ -237,7 +262,7 @@ def test_sweeps_and_studies_find_a_finished_run_under_any_name(write, tmp_path, 
     swept = trials(write(GRID), tmp_path / "out", TINY)
     assert [trial.folder == mine for trial in swept] == [True, False, False, False]
     study = write("presets: [demo]\nrows:\n  Ours: {}\n  <b>/..: {method.lambda2: 0}\n")
-    ours, other = study_trials(study, TINY, tmp_path / "out", Preflight(), None)
+    ours, other = study_trials(load_study(study), TINY, tmp_path / "out", Preflight(), None)
     assert ours.folder == mine and other.folder.parent == mine.parent
     assert other.folder.name == f"b-{swept[1].folder.name[-10:]}"
 
