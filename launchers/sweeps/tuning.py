@@ -124,12 +124,12 @@ class Tuning:
 
     def _trial(self, run: StudyRun, values: Settings) -> Trial:
         config = self._config(run, values, for_tuning=True)
-        if not config.data.validation_per_class:
-            config = config.changed("data", validation_per_class="auto")
         return self.folders.trial(f"{run.label} {_described(values)}", config, RowLabel(self.study.name, run.label))
 
     def _config(self, run: StudyRun, values: Settings, for_tuning: bool) -> Config:
-        settings = run.settings | values
+        """The config of a tuning trial or of a final run. Only the former holds out validation images."""
+        held_out = (run.config.data.validation_per_class or "auto") if for_tuning else 0
+        settings = run.settings | values | {"data.validation_per_class": held_out}
         config = self.study.config(run.label, settings)
         if self.tune.classes:
             tuned, final = _divided_order(config, self.tune.classes, self.place.preflight)
@@ -168,7 +168,7 @@ def _print_winners(searches: Sequence[Search], winners: Sequence[Winner | None],
 def run_tuned_study(study: Study, overrides: Settings, place: Placement, count: int | None) -> None:
     """Tune each row, then run its winner. `count` replaces the study's number of trials.
 
-    A trial that fails, as when its rate is too high, only loses. The command still ends as failed, after the final runs.
+    A trial that fails, as when its rate is too high, only loses. The command still fails, after the final runs.
     """
     assert study.tune
     tuning = Tuning(study, study.tune.model_copy(update={"trials": count or study.tune.trials}), overrides, place)

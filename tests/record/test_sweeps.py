@@ -1,9 +1,9 @@
 """A sweep's trials start from one another."""
 
-import os
 import signal
-import subprocess
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from harness.benchmark.data import StandIn, configured_dataset
@@ -11,9 +11,8 @@ from harness.config import load_config
 from harness.experiment.reusing import comparable
 from harness.reuse.earlier import runs_under
 from harness.storage.folder import read_config, read_metrics, read_results
-from launchers.processes.ranks import cil_command
 from tests.record.support import SMALL, run
-from tests.support import assert_same_run, cil, on_ranks, wait_until, words
+from tests.support import assert_same_run, cil, on_ranks, start_cil, wait_until, words
 
 B50 = SMALL | {"protocol.classes": 8, "protocol.base": 4, "protocol.increment": 2, "protocol.memory_per_class": 1}
 B50 |= {"protocol.memory": None, "data.validation_per_class": 0}
@@ -32,11 +31,17 @@ def test_a_dry_run_shows_the_saving(command):
     assert int(listed.split("and save ")[1].split("%")[0]) >= 20
 
 
+@pytest.mark.system
 def test_a_sweep_reuses_its_first_task_with_the_same_results_after_a_kill(command, tmp_path):
-    process = subprocess.Popen(cil_command(command), start_new_session=True)
-    wait_until(lambda: len(list(tmp_path.glob("sweep/*/checkpoints"))) == 2 or process.poll() is not None, 300)
-    os.killpg(process.pid, signal.SIGKILL)
-    assert process.wait() == -signal.SIGKILL
+    process = start_cil(*command)
+    wait_until(lambda: len(list(tmp_path.glob("sweep/*/checkpoints"))) == 2 or not process.is_alive(), 300)
+    trials = psutil.Process(process.pid).children(recursive=True)
+    process.kill()
+    for child in trials:
+        with suppress(psutil.NoSuchProcess):
+            child.kill()
+    process.join()
+    assert process.exitcode == -signal.SIGKILL
     assert cil(*command).returncode == 0
     trials = sorted(path.parent for path in tmp_path.glob("sweep/*/results.json"))
     first_task = sum(line["task"] == 0 for line in read_metrics(trials[0]))

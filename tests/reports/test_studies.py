@@ -35,7 +35,7 @@ def test_rows_repeat_over_orders_and_seeds(tmp_path):
 def test_overrides_win_and_equal_runs_are_listed_once(tmp_path):
     overrides = {"preset": "demo", "method": "replay", "protocol.order": "natural", "seed": 5, "protocol.memory": 40}
     runs = study(tmp_path, STUDY).runs(overrides)
-    assert runs == [(label, load_config("demo", overrides)) for label in ("plain", "small")]
+    assert [run[:2] for run in runs] == [(label, load_config("demo", overrides)) for label in ("plain", "small")]
 
 
 def test_a_sweep_file_is_not_a_study(tmp_path):

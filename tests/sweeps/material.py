@@ -1,14 +1,11 @@
 """Sweep files, and what tests need to find and start their trials."""
 
 import json
-import os
 import shutil
-import sys
 
 import yaml
 
 from harness.storage.folder import read_results
-from tests.support import Ranks
 
 SECOND_RELEASE_LACKS = ("kept_rules", "train.frozen_precision", "train.classifier_views")
 FIRST_RELEASE_LACKS = (*SECOND_RELEASE_LACKS, "train.min_steps")
@@ -44,20 +41,6 @@ def stand_in(run, trial, accuracies, lacking=(), **results):
     (trial.folder / "config.yaml").write_text(yaml.safe_dump(settings))
     (trial.folder / "results.json").write_text(json.dumps(read_results(run) | {"settings": settings} | results))
     rescore(trial.folder, accuracies)
-
-
-def start_cil(*arguments):
-    """`cil` in the background, forked from the server that has done its imports."""
-
-    def main():
-        from launchers.cli import main
-
-        for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
-            del os.environ[name]
-        sys.argv = ["cil", *map(str, arguments)]
-        main()
-
-    return Ranks(1, main).processes[0]
 
 
 def hand_out(command, folder, monkeypatch):

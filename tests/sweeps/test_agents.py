@@ -12,9 +12,9 @@ import pytest
 from harness.storage.folder import read_config, read_metrics
 from launchers.slurm.jobs import read_job
 from tests.cluster.slurm import eventually, job_field, slurm, two_node_cluster
-from tests.support import TINY, cil, run_tiny, words
+from tests.support import TINY, cil, run_tiny, start_cil, words
 from tests.sweeps.checks import assert_mirrored, ended
-from tests.sweeps.material import hand_out, rescore, start_cil, sweep_file, trial
+from tests.sweeps.material import hand_out, rescore, sweep_file, trial
 from tests.sweeps.steering import Sweep
 
 pytestmark = pytest.mark.system

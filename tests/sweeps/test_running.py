@@ -13,8 +13,8 @@ from harness.storage.folder import read_results
 from launchers.sweeps import runner
 from launchers.sweeps.trials import Trial
 from tests.cluster.slurm import eventually, preempt, slurm, two_node_cluster
-from tests.support import TINY, assert_same_run, cil, words
-from tests.sweeps.material import rescore, start_cil, sweep_file, trial
+from tests.support import TINY, assert_same_run, cil, start_cil, words
+from tests.sweeps.material import rescore, sweep_file, trial
 
 pytestmark = pytest.mark.system
 MINE = """\
