@@ -178,13 +178,13 @@ def setting(run: Run, key: str, digits: int = 6) -> str:
 def name_rows(groups: Sequence[Group], rows: Sequence[str] = (), columns: Sequence[str] = ()) -> None:
     """For a table with one line for each group. Keys chosen as `rows` are shown in place of a study's labels."""
     described = labels(groups, [*rows, *columns])
-    _set(groups, described, described if rows else _study_labels(groups, described, ()))
+    _set(groups, described, described if rows else _study_labels(groups, described, columns, ()))
 
 
 def name_lines(groups: Sequence[Group], rows: Sequence[str], columns: Sequence[str]) -> None:
     """For a table in which groups that differ only in `columns` share a line."""
     described = labels(groups, rows, columns)
-    given = described if rows else _study_labels(groups, described, columns)
+    given = described if rows else _study_labels(groups, described, (), columns)
     splits_lines = len(set(given)) > len(set(described))  # as labels such as "Memory 500" do, by protocol.memory
     _set(groups, described, described if splits_lines else given)
 
@@ -194,11 +194,13 @@ def _set(groups: Sequence[Group], described: Sequence[str], shown: Sequence[str]
         group.settings, group.label = settings, label
 
 
-def _study_labels(groups: Sequence[Group], described: Sequence[str], elsewhere: Sequence[str]) -> list[str]:
+def _study_labels(
+    groups: Sequence[Group], described: Sequence[str], chosen: Sequence[str], elsewhere: Sequence[str]
+) -> list[str]:
     """Each row's label from its study, with what that would hide: other data or code, or a namesake's settings."""
     names = {group: " / ".join(group.study_labels) or text for group, text in zip(groups, described, strict=True)}
     for namesakes in grouped(groups, names.__getitem__):
-        details = labels(namesakes, elsewhere=elsewhere)
+        details = labels(namesakes, chosen, elsewhere)
         if len(set(details)) > 1:
             names |= {group: f"{names[group]} ({own})" for group, own in zip(namesakes, details, strict=True)}
     parts = _differing_parts([group.first for group in groups])
