@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from harness.report.groups import Difference, Mean
 
-LONGEST_UNWRAPPED = 40  # characters of a LaTeX cell
+LONGEST_NAME, LONGEST_UNWRAPPED = 50, 40  # characters of a LaTeX cell
 
 
 class Figure(str):
@@ -155,8 +155,10 @@ def _latex_column(table: Table, index: int) -> str:
     """Sentences are wrapped, or they would run off the page."""
     if table.numeric[index]:
         return "r"
-    is_long = any(len(str(row[index])) > LONGEST_UNWRAPPED for row in table.rows)
-    return "p{4cm}" if is_long else "l"
+    longest = max(len(str(row[index])) for row in table.rows)
+    if index == 0:  # the rows' names, which get more room
+        return "p{8cm}" if longest > LONGEST_NAME else "l"
+    return "p{4cm}" if longest > LONGEST_UNWRAPPED else "l"
 
 
 def as_latex(table: Table) -> str:

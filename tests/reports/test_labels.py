@@ -108,7 +108,7 @@ def test_keys_that_were_asked_for_replace_the_labels(out):
 
 def test_a_table_with_columns_keeps_the_labels_unless_they_name_the_columns(out):
     assert names(parts(out, columns=["seed"])["table"]) == ["Plain DER", "<b>Ours & more"]
-    assert names(parts(out, columns=["seed"])["summary"])[:2] == ["Plain DER (seed=1)", "Plain DER (seed=2)"]
+    assert names(parts(out, columns=["seed"])["summary"])[::2] == ["Plain DER (seed=1)", "Plain DER (seed=2)"]
     assert names(parts(out, columns=["method"])["table"]) == ["all runs"]
 
 

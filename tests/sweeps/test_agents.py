@@ -1,18 +1,23 @@
 """Sweeps and runs that W&B's server steers, under the real `wandb agent`."""
 
+import json
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 import pytest
 
-from harness.storage.folder import read_config, read_metrics
+from harness.storage.folder import read_config, read_metrics, read_results
 from launchers.slurm.jobs import read_job
+from launchers.sweeps import agent
+from launchers.sweeps.handouts import Handout
 from tests.cluster.slurm import eventually, job_field, slurm, two_node_cluster
-from tests.support import TINY, cil, run_tiny, start_cil, words
+from tests.reports.material import printed
+from tests.support import TINY, cil, on_ranks, run_tiny, start_cil, words
 from tests.sweeps.checks import assert_mirrored, ended
 from tests.sweeps.material import hand_out, rescore, sweep_file, trial
 from tests.sweeps.steering import Sweep
@@ -66,9 +71,9 @@ def test_agents_end_with_cil_and_a_stopped_one_hands_its_trial_back(tmp_path, se
     try:
         eventually(lambda: ended(agents), 30)
     finally:
-        for agent in agents:
-            if not ended([agent]):
-                agent.kill()
+        for child in agents:
+            if not ended([child]):
+                child.kill()
 
     server.sweeps[0].state = "RUNNING"
     pace.hold(lambda1=0.9)
@@ -81,6 +86,28 @@ def test_agents_end_with_cil_and_a_stopped_one_hands_its_trial_back(tmp_path, se
         process.join()
     assert process.exitcode == 75 and [run.state for run in server.runs.values()] == ["preempted"]
     assert list(trial(out, 0.9).glob("checkpoints/*-task1-partial-*"))
+
+
+def test_agents_begin_a_new_sweep_once_their_trials_are_outdated(tmp_path, server, tiny_run):
+    """W&B would go on searching by the old scores, and would never ask for those trials again."""
+    out, file = tmp_path / "out", sweep_file(tmp_path, {"method.lambda1": [0.9]})
+    run = shutil.copytree(tiny_run, out / "earlier")
+
+    def sweep():
+        with patch.object(agent, "_run_agents"), patch.object(agent, "write_page"):
+            printed("sweep", file, *words(TINY), f"--out={out}", "--agent")
+
+    on_ranks(1, sweep)
+    handout, point = Handout(out, "sweep1", "trial1"), {"preset": "demo", "method.lambda1": 0.9}
+    handout.file.parent.mkdir(parents=True)
+    handout.file.touch()
+    handout.note(state="complete", folder=run.name, point=point)
+    on_ranks(1, sweep)
+    assert len(server.sweeps) == 1
+    results = read_results(run)
+    (run / "results.json").write_text(json.dumps(results | {"dataset": results["dataset"] | {"content": "other"}}))
+    on_ranks(1, lambda: (sweep(), sweep()))
+    assert len(server.sweeps) == 2
 
 
 def test_a_bayesian_search_sees_no_value_better_than_the_final_one(tmp_path, server, tiny_run, monkeypatch):
