@@ -49,7 +49,7 @@ from launchers.sweeps.runner import (
     write_page,
 )
 from launchers.sweeps.summary import print_outcome
-from launchers.sweeps.sweep_file import SweepFile
+from launchers.sweeps.sweep_file import FIRST_TASK_WINS, SweepFile
 from launchers.sweeps.trials import (
     Folders,
     Trial,
@@ -197,6 +197,8 @@ def server_sweep(sweep: SweepFile, overrides: Settings, arguments: Sequence[str]
     parameters = sweep.searched(overrides)  # W&B would misreport the values of the others
     if not parameters:
         raise InputError("The command line fixes every parameter, so there is nothing to search. Use `cil run`.")
+    if sweep.header.method == "bayes" and sweep.header.metric and sweep.header.metric.name.startswith("eval/"):
+        raise InputError(FIRST_TASK_WINS.format(sweep.header.metric.name))
     if sweep.header.method == "grid":
         sweep.grid_sizes(overrides)  # for its refusals
     written = {key: value for key, value in sweep.content.items() if value is not None and key != "command"}

@@ -21,6 +21,7 @@ Distribution = Literal[
 ]  # fmt: skip
 LARGEST_EXPONENT = 700
 MAX_TRIALS = 2000
+FIRST_TASK_WINS = "Bayesian search scores a trial by its best {}, which is usually the first. Use avg or last."
 
 
 def _tidy(number: float, digits: int) -> int | float:
@@ -261,7 +262,7 @@ def _of_metric(sweep: SweepFile, steered: bool) -> Iterator[str]:
     if steered and header.early_terminate and name in FINAL and name not in SO_FAR:
         yield f"{name} is logged only when a trial ends, so early_terminate can stop none. Use avg or last."
     if steered and header.method == "bayes" and each_task:
-        yield f"Bayesian search scores a trial by its best {name}, which is usually the first. Use avg or last."
+        yield FIRST_TASK_WINS.format(name)
 
 
 def doubts(sweep: SweepFile, overrides: Settings, steered: bool) -> Iterator[str]:

@@ -365,6 +365,11 @@ def test_the_server_gets_numbers_and_no_parameter_that_the_command_line_fixes(wr
     assert sent["command"][-4:] == ["--slurm", "--setup=a b", "--setup=c", "--nodes=2"]
 
 
+def test_a_bayesian_search_that_would_tune_the_first_task_alone_is_refused(write):
+    with pytest.raises(InputError, match="Use avg or last"):
+        server_sweep(load_sweep(write(GRID.replace("grid", "bayes").replace("avg", "eval/accuracy"))), {}, [])
+
+
 def test_a_trial_reads_what_the_agent_passes(write, tmp_path, monkeypatch):
     asked = "wandb_version: 1\npreset: {value: demo}\nmethod.aux: {value: true}\ntrain: {value: {lr: 1.0e-05}}\n"
     (tmp_path / "asked.yaml").write_text(asked)
