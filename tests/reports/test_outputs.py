@@ -10,6 +10,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from PIL import Image
 
 from harness.storage.outputs import NotOurs, derived_files, write_output
 from harness.terminal import command
@@ -139,3 +140,16 @@ def test_a_printed_command_gives_the_shell_the_same_words():
     printed = command("printf", "%s/", *words)
     assert printed.isprintable()
     assert subprocess.check_output(["bash", "-c", printed]) == os.fsencode("/".join(words) + "/")
+
+
+def test_predict_takes_every_picture_in_a_folder_and_names_the_other_files(colour_run, photo, tmp_path):
+    pictures = {"a.jfif": "JPEG", "b.JPG": "JPEG", "c.avif": "AVIF", "d.download": "PNG", "e": "WEBP"}
+    (folder := tmp_path / "downloads").mkdir()
+    for name, kind in pictures.items():
+        Image.open(photo).save(folder / name, kind)
+    for name in ".hidden.jpg", "film.mp4", "notes.txt":
+        (folder / name).write_text("text")
+    done = cil("predict", colour_run, folder)
+    assert [line.split("\t")[0] for line in done.stdout.splitlines()] == [str(folder / name) for name in pictures]
+    left_out = [line.split(": ")[1].removeprefix(f"Left out {folder}/") for line in done.stderr.splitlines()]
+    assert left_out == [".hidden.jpg", "film.mp4", "notes.txt"]
