@@ -16,6 +16,7 @@ from torch.nn import functional as F
 from harness.benchmark.notices import scored_on
 from harness.benchmark.protocol import Benchmark
 from harness.config import Config, differences
+from harness.config.files import dotted
 from harness.errors import RunError
 from harness.methods import Method, Survey
 from harness.methods.distillation import unit_mean
@@ -26,6 +27,7 @@ from harness.storage.folder import Results, recorded_results
 from harness.storage.identity import check_same_data
 from harness.storage.images import benchmark_of
 from harness.storage.outputs import check_outputs, write_output
+from harness.terminal import command
 from harness.trained.loading import config_with, load_method, trained_range
 from harness.trained.scored_images import (
     CHOOSING_KEYS,
@@ -80,8 +82,11 @@ def evaluate(
         config = config.changed("data", value_range=config.data.value_range or trained_range(folder))
     if own is None or not is_own_data or any(key.startswith("data.") for key in differences(stored, config)):
         scored: Benchmark = control.wait_for(lambda: OtherImages(config, folder, results, method.task))
-        if not is_own_data and config.data.path == stored.data.path and control.runtime.rank == 0:
-            log.warning(f"{config.data.path} has changed since the run, so these may not be its held-out images.")
+        if not is_own_data and "data.path" not in dotted(overrides):
+            raise InputError(
+                f"{config.data.path} has changed since the run, so it no longer gives the run's held-out images. Put "
+                f"it back, or score it as other data with {command(f'data.path={config.data.path}')}."
+            )
         split = scored.dataset.test_split
         where = f"{sum(map(len, scored.held_out)):,} images of {f'the split {split} of ' if split else ''}"
         where += str(config.data.path)

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from PIL import Image
 
 import harness
 from tests.record.support import SMALL, run
@@ -75,3 +76,13 @@ def test_code_that_the_user_still_has_loads_unasked(authors, received):
         assert loads(received)
     finally:
         (authors / "mine.py").unlink()
+
+
+@pytest.mark.parametrize("command", ["eval", "export", "analyze", "predict"])
+def test_a_command_that_loads_the_model_asks_first(command, received, tmp_path):
+    Image.new("RGB", (28, 28)).save(tmp_path / "a.png")
+    arguments = [command, received, *{"predict": [tmp_path / "a.png"], "analyze": ["--epochs=1"]}.get(command, [])]
+    refused = cil(*arguments)
+    assert refused.returncode == 2 and "--trust-code" in refused.stderr and not (tmp_path / "mark").exists()
+    done = cil(*arguments, "--trust-code")
+    assert done.returncode == 0 and (tmp_path / "mark").exists(), done.stderr

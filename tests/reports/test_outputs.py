@@ -15,7 +15,7 @@ from PIL import Image
 from harness.storage.outputs import NotOurs, derived_files, write_output
 from harness.terminal import command
 from launchers.processes.ranks import cil_command
-from tests.support import cil
+from tests.support import cil, run_tiny
 
 LABELS = "file,species\n1.png,wren\n"
 CLEAR_SCREEN = "\x1b[2J"
@@ -153,3 +153,12 @@ def test_predict_takes_every_picture_in_a_folder_and_names_the_other_files(colou
     assert [line.split("\t")[0] for line in done.stdout.splitlines()] == [str(folder / name) for name in pictures]
     left_out = [line.split(": ")[1].removeprefix(f"Left out {folder}/") for line in done.stderr.splitlines()]
     assert left_out == [".hidden.jpg", "film.mp4", "notes.txt"]
+
+
+def test_eval_scores_changed_data_only_if_it_is_named(images, tmp_path):
+    data = shutil.copytree(images, tmp_path / "data")
+    run_tiny(tmp_path / "run", {"data.path": data, "data.image_size": 16, "method": "finetune", "train.epochs": 1})
+    min(data.glob("val/*/*")).unlink()
+    refused = cil("eval", tmp_path / "run")
+    assert refused.returncode == 2 and refused.stderr.endswith(f" data.path={data}.\n")
+    assert cil("eval", tmp_path / "run", f"data.path={data}").returncode == 0

@@ -77,6 +77,15 @@ def test_sync_uploads_a_run_once_as_it_grows(tiny_run, tmp_path, server):
     assert moved.returncode == 2 and "already at" in moved.stderr
 
 
+def test_sync_executes_none_of_a_runs_code(tmp_path, server):
+    code = f"from harness.methods.replay import Finetune\nopen({str(tmp_path / 'mark')!r}, 'w').close()\n"
+    (tmp_path / "mine.py").write_text(code + "class Mine(Finetune): pass\n")
+    run_tiny(tmp_path / "run", {"method": f"{tmp_path}/mine.py:Mine", "protocol.classes": 2, "train.epochs": 1})
+    (tmp_path / "mark").unlink()
+    assert cil("sync", tmp_path / "run").returncode == 0
+    assert len(server.runs) == 1 and not (tmp_path / "mark").exists()
+
+
 def test_sync_without_a_login_says_so(tiny_run, tmp_path, monkeypatch):
     monkeypatch.delenv("WANDB_API_KEY")
     done = cil("sync", shutil.copytree(tiny_run, tmp_path / "run"))
