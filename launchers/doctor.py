@@ -20,9 +20,9 @@ from harness.benchmark.data import checked_benchmark
 from harness.config import Config, flatten, load_config
 from harness.errors import Interrupted, RunError
 from harness.experiment.forecast import forecast
-from harness.training.capture import engine_can_capture
+from harness.training.cuda_graphs import engine_can_capture
+from harness.training.distributed import Runtime, start_runtime
 from harness.training.fast_paths import COMPILE, CUDA_GRAPHS
-from harness.training.runtime import Runtime, start_runtime
 from launchers.processes.exits import FAILED, is_first_rank
 from sharding.collectives import gather_objects
 from sharding.errors import InputError

@@ -14,9 +14,8 @@ from harness.storage.images import benchmark_of
 from harness.storage.writer import RunWriter
 from harness.trained.loading import config_with, opened
 from harness.training.bank import bank_folder, check_room
-from harness.training.control import Control
+from harness.training.distributed import Control, start_runtime
 from harness.training.executor import Executor
-from harness.training.runtime import start_runtime
 from sharding.errors import InputError
 
 

@@ -139,9 +139,14 @@ def revision_of(name: str, file: Path) -> str | None:
     return None if Path(name).is_absolute() else file.parent.name
 
 
+def _number(text: str) -> float:
+    """Some programs write a size as 768.0."""
+    return int(float(text)) if float(text).is_integer() else float(text)
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        fields = json.loads(path.read_bytes())
+        fields = json.loads(path.read_bytes(), parse_float=_number)
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read the model's {path}: {error}") from None
     if not isinstance(fields, dict):

@@ -9,10 +9,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, PositiveFloat, PositiveInt
 
 from harness.config import hub
-from harness.config.files import CONFIGS, Settings, flatten, read_yaml
+from harness.config.files import CONFIGS, Settings, flatten, read_yaml, validated
 from harness.config.schema import Augment, Model
 from sharding.errors import InputError
 from sharding.files.atomic import reading
@@ -29,6 +31,8 @@ TRANSFORMERS = ("vit", "dinov2", "resnet", "clip", "clip_vision_model")  # the k
 UNREAD = ("id2label", "label2id", "label_names", "label_descriptions")
 INCIDENTAL = ("transformers_version", "_name_or_path")
 PILLOW_BILINEAR = 2
+Read = TypeVar("Read", bound=BaseModel)
+Side = PositiveInt | dict[str, PositiveInt | None]
 _recorded: list["Source"] = []
 
 
@@ -135,15 +139,13 @@ def _described(name: str, weights: str | None, file: Path | None, _changes: obje
             "pretrained_cfg, or the model_type of transformers' ViT, DINOv2, ResNet or CLIP. timm has most other "
             "models, under names that begin with timm/."
         )
-    try:
-        if is_timms:
-            inputs = _timm_inputs(architecture["pretrained_cfg"])
-        elif processor := _processor(name, revision):
-            inputs = _processor_inputs(processor)
-        else:
-            inputs = _without_processor(architecture)
-    except (KeyError, TypeError, IndexError, AttributeError, ZeroDivisionError) as error:
-        raise InputError(f"The files of model.backbone={name} do not say how it takes images: {error!r}.") from None
+    if is_timms:
+        inputs = _checked(_TimmInputs, architecture["pretrained_cfg"], name).settings()
+    elif processor := _processor(name, revision):
+        inputs = _checked(_Processor, processor, name).settings()
+    else:
+        size = architecture.get("vision_config", architecture).get("image_size", 224)
+        inputs = _inputs(size, "squash", 1, False, [], [])
     return Source(name, weights, revision, architecture, inputs)
 
 
@@ -175,21 +177,73 @@ def own_inputs(model: Model, given: Settings) -> Settings:
     inputs = flatten(known[model.backbone]) if model.backbone in known else source_of(model).inputs
     if missing := [key for key in NORMALISATION if key not in inputs and key not in given]:
         raise InputError(
-            f"model.backbone={model.backbone} has no preprocessor_config.json to say how its images are normalised. "
-            f"Save its image processor there, or give {' and '.join(f'{key}=[R,G,B]' for key in missing)}."
+            f"model.backbone={model.backbone} has no image processor that says how its images are normalised. "
+            f"Save one there, or give {' and '.join(f'{key}=[R,G,B]' for key in missing)}."
         )
     return inputs
 
 
 def _inputs(size: int, crop: str, share: float, cubic: bool, mean: list[float], std: list[float]) -> Settings:
-    values = size, "random", crop, share, "bicubic" if cubic else "bilinear", list(mean), list(std)
-    return dict(zip(INPUT_KEYS, values, strict=True))
+    """Without a mean or std that is empty."""
+    values = size, "random", crop, share, "bicubic" if cubic else "bilinear", mean, std
+    return {key: value for key, value in zip(INPUT_KEYS, values, strict=True) if value != []}
 
 
-def _timm_inputs(own: dict[str, Any]) -> Settings:
-    crop = "squash" if own.get("crop_mode") == "squash" else "centre"
-    share, cubic = min(1, own.get("crop_pct", 0.875)), own.get("interpolation") != "bilinear"
-    return _inputs(own["input_size"][-1], crop, share, cubic, own["mean"], own["std"])
+def _checked(kind: type[Read], values: Any, name: str) -> Read:
+    return validated(kind, values, f"The files of model.backbone={name} do not say how it takes images. ")
+
+
+class _TimmInputs(BaseModel, allow_inf_nan=False):
+    """What we read of timm's pretrained_cfg."""
+
+    input_size: tuple[int, int, int]
+    mean: list[float]
+    std: list[float]
+    crop_pct: float = 0.875
+    crop_mode: str | None = None
+    interpolation: str | None = None
+
+    def settings(self) -> Settings:
+        crop, cubic = "squash" if self.crop_mode == "squash" else "centre", self.interpolation != "bilinear"
+        return _inputs(self.input_size[-1], crop, min(1, self.crop_pct), cubic, self.mean, self.std)
+
+
+class _Processor(BaseModel, allow_inf_nan=False):
+    """What we read of transformers' image processor."""
+
+    size: Side
+    do_center_crop: bool | None = None
+    crop_size: Side | None = None
+    crop_pct: float | None = None
+    resample: int = PILLOW_BILINEAR
+    do_rescale: bool = True
+    rescale_factor: PositiveFloat = 1 / 255
+    do_normalize: bool = True
+    image_mean: list[float] | float | None = None
+    image_std: list[float] | float | None = None
+
+    def settings(self) -> Settings:
+        size, crop, share = _side(self.size), "squash", 1.0
+        if self.do_center_crop and self.crop_size:
+            keeps_aspect = isinstance(self.size, int) or self.size.get("shortest_edge")
+            resized, size = size, _side(self.crop_size)
+            crop, share = "centre" if keeps_aspect else "squash", min(1, size / resized)
+        elif self.crop_pct and size < 384:  # ConvNeXt's processor, which the ResNets use
+            crop, share = "centre", min(1, self.crop_pct)
+        mean, std = (self.image_mean, self.image_std) if self.do_normalize else (0.0, 1.0)
+        return _inputs(size, crop, share, self.resample != PILLOW_BILINEAR, self._rescaled(mean), self._rescaled(std))
+
+    def _rescaled(self, values: list[float] | float | None) -> list[float]:
+        """A mean or std, for pixels from 0 to 1."""
+        white = 255 * self.rescale_factor if self.do_rescale else 255
+        channels = [values] * 3 if isinstance(values, float) else values or []
+        return channels if math.isclose(white, 1) else [value / white for value in channels]
+
+
+def _side(size: Side) -> int:
+    if side := size if isinstance(size, int) else size.get("shortest_edge") or size.get("height"):
+        return side
+    raise InputError(f"The image processor of model.backbone has the size {size}, with no shortest_edge or height.")
 
 
 def _processor(name: str, revision: str | None) -> dict[str, Any] | None:
@@ -199,34 +253,3 @@ def _processor(name: str, revision: str | None) -> dict[str, Any] | None:
         return None
     own = hub.read_json(hub.find(name, files, revision))
     return own.get("image_processor", own)
-
-
-def _without_processor(architecture: dict[str, Any]) -> Settings:
-    size = architecture.get("vision_config", architecture).get("image_size", 224)
-    inputs = _inputs(size, "squash", 1, False, [], [])
-    return {key: value for key, value in inputs.items() if key not in NORMALISATION}
-
-
-def _processor_inputs(own: dict[str, Any]) -> Settings:
-    def side(size: int | dict[str, int]) -> int:
-        return size if isinstance(size, int) else size.get("shortest_edge") or size["height"]
-
-    size = side(own["size"])
-    crop, share = "squash", 1.0
-    if own.get("do_center_crop"):
-        resized, size = size, side(own["crop_size"])
-        keeps_aspect = isinstance(own["size"], int) or own["size"].get("shortest_edge")
-        crop, share = "centre" if keeps_aspect else "squash", min(1, size / resized)
-    elif own.get("crop_pct") and size < 384:  # ConvNeXt's processor, which the ResNets use
-        crop, share = "centre", min(1, own["crop_pct"])
-    cubic = own.get("resample", PILLOW_BILINEAR) != PILLOW_BILINEAR
-    return _inputs(size, crop, share, cubic, *_normalisation(own))
-
-
-def _normalisation(own: dict[str, Any]) -> list[list[float]]:
-    """The processor's mean and std, for pixels from 0 to 1."""
-    mean, std = (own["image_mean"], own["image_std"]) if own.get("do_normalize", True) else (0.0, 1.0)
-    white = 255 * own.get("rescale_factor", 1 / 255) if own.get("do_rescale", True) else 255
-    white = 1 if math.isclose(white, 1) else white
-    channels = [values if isinstance(values, list) else [values] * 3 for values in (mean, std)]
-    return [[value / white for value in values] for values in channels]

@@ -81,12 +81,9 @@ class BranchedNetwork(Network):
 
     classifier: nn.Module
 
-    def __init__(self, extractor: Branched | ResNet) -> None:
+    def __init__(self, extractor: Branched) -> None:
         super().__init__()
-        self.dim, self.extractor = (
-            extractor.dim,
-            BranchedResNet(extractor) if isinstance(extractor, ResNet) else extractor,
-        )
+        self.dim, self.extractor = extractor.dim, extractor
 
     def features(self, images: Tensor, frozen: Tensor | None = None) -> Tensor:
         return self.extractor(images)

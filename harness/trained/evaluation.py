@@ -37,9 +37,8 @@ from harness.trained.scored_images import (
     for_other_data,
     image_name,
 )
-from harness.training.control import Control
+from harness.training.distributed import Control, start_runtime
 from harness.training.executor import Executor
-from harness.training.runtime import start_runtime
 from sharding.collectives import gather_objects
 from sharding.errors import InputError
 from sharding.files.notes import digest

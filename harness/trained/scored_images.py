@@ -13,7 +13,7 @@ from harness.benchmark.data import reading
 from harness.benchmark.memory import first_of_each_class
 from harness.benchmark.protocol import Benchmark
 from harness.benchmark.tasks import Task
-from harness.config import Config, differences, load_config
+from harness.config import Config
 from harness.config.files import dotted
 from harness.storage.folder import Results, read_config
 from harness.storage.images import Images, known_images
@@ -27,19 +27,6 @@ log = logging.getLogger(__name__)
 CHOOSING_KEYS = ("data.layout", "data.test_split", "data.test_per_class", "data.image_column", "data.label_column")
 HOLDING_KEYS = ("data.test_fraction", "data.validation_per_class")  # may be switched off, to score on the test split
 READING_KEYS = ("data.value_range", "train.precision")
-
-
-def eval_config(folder: Path, stored: Config, overrides: Mapping[str, Any]) -> Config:
-    config = load_config(folder / "config.yaml", overrides) if overrides else stored
-    changed, allowed = differences(stored, config), (*CHOOSING_KEYS, *HOLDING_KEYS, *READING_KEYS)
-    if refused := [key for key in changed if key not in allowed]:
-        raise InputError(
-            f"An evaluation cannot change {', '.join(refused)}: the model is trained. It takes data.path, "
-            f"{', '.join(allowed)}, and the keys that say where and how it runs, such as engine.device."
-        )
-    if any(key in changed and changed[key][1] for key in HOLDING_KEYS):
-        raise InputError("Other held-out images would be ones that the model has learned. Give data.path=OTHER.")
-    return config
 
 
 def for_other_data(config: Config, overrides: Mapping[str, Any]) -> Config:

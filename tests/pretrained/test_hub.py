@@ -7,7 +7,7 @@ from PIL import Image
 
 from harness.config import load_config
 from harness.config.files import CONFIGS, read_yaml
-from harness.config.pretrained import _timm_inputs, published
+from harness.config.pretrained import _TimmInputs, published
 from harness.config.schema import Model
 from harness.config.views import augmentation, evaluation_crop
 from harness.models.backbones import build_extractor
@@ -66,6 +66,8 @@ def test_the_shipped_inputs_are_the_models_own(name):
 
     is_timm = name.startswith("timm/")
     own = (
-        _timm_inputs(timm.get_pretrained_cfg(name[5:]).to_dict()) if is_timm else published(Model(backbone=name)).inputs
+        _TimmInputs(**timm.get_pretrained_cfg(name[5:]).to_dict()).settings()
+        if is_timm
+        else published(Model(backbone=name)).inputs
     )
     assert load_config("demo", {"model.backbone": name}) == load_config("demo", {"model.backbone": name} | own)

@@ -287,3 +287,11 @@ def test_memos_branches_of_a_vit_start_as_the_vit():
     branched = build_branched(config)
     branched.add_branch()
     assert torch.equal(branched.eval()(images), build_extractor(config)(images).repeat(1, 2))
+
+
+@pytest.mark.parametrize("share", ["NaN", "null", '"n/a"'])
+def test_a_bad_value_in_a_config_is_named(share, tmp_path):
+    file = shutil.copytree(tiny_vit(), tmp_path / "model") / "config.json"
+    file.write_text(file.read_text().replace('"crop_pct": 0.9', f'"crop_pct": {share}'))
+    with pytest.raises(harness.InputError, match=r"crop_pct=.* is not possible"):
+        extractor(file.parent)
