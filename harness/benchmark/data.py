@@ -91,6 +91,11 @@ def checked_benchmark(config: Config, begun: Results | None = None, remote: Remo
     """The tasks, once every image that they use is known to be readable."""
     benchmark = benchmark_on(config, configured_dataset(config, begun, remote), begun)
     dataset, trained = benchmark.dataset, np.concatenate(benchmark.train)
+    if benchmark.learns_unlabelled and not begun:
+        raise InputError(
+            "One class is called -1, which often marks images with no label. Remove those images, or list the classes "
+            "to learn in protocol.order, with -1 if it is one."
+        )
     dataset.check("train", trained)
     dataset.check(benchmark.held_out_split, np.concatenate(benchmark.held_out))
     if not begun and len(trained) > 1 and dataset.are_alike(trained):

@@ -97,7 +97,7 @@ def doubts(config: Config, benchmark: Benchmark) -> list[str]:
         found.append("This run goes on ignoring transparency, as it began. A new one lays such images on a ground.")
     if len(dataset.class_names) - len(benchmark.empty_classes) == 1:
         found.append(f"data.path has one class only ({some(benchmark.class_names)}), so every answer will be right.")
-    if "-1" in benchmark.class_names and "0" in dataset.class_names:
+    if benchmark.learns_unlabelled:
         found.append("One class is called -1, which often marks images with no label. protocol.order can leave it out.")
     if config.is_from_first_release:
         with suppress(InputError):

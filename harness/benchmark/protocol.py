@@ -63,6 +63,8 @@ class Benchmark:
             config.protocol, dataset.class_names, self.empty_classes, by_number
         )
         self.class_names = [dataset.class_names[label] for label in self.class_order]
+        is_listed = isinstance(config.protocol.order, list)
+        self.learns_unlabelled = "-1" in self.class_names and "0" in dataset.class_names and not is_listed
         bounds = task_bounds(config.protocol, len(self.class_order))
         self.tasks = [Task(index, bounds) for index in range(len(bounds) - 1)]
 

@@ -247,7 +247,8 @@ def test_a_run_whose_every_process_is_signalled_saves_and_continues_to_the_same_
 
     def until_signalled():
         import harness
-        from harness.training import control, executor
+        from harness.training import distributed as control
+        from harness.training import executor
 
         vote, signalled = control.Control._vote, []
 

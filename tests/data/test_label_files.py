@@ -125,13 +125,16 @@ def test_beside_class_folders_a_table_gives_the_labels_only_if_it_says_so(tmp_pa
     assert opened(tmp_path, "data.test_fraction=0.25")[0].class_names == ["1", "2", "3"]
 
 
-def test_images_in_both_splits_and_a_class_called_minus_one_are_pointed_out(tmp_path):
+def test_a_class_called_minus_one_must_be_asked_for_and_an_image_in_both_lists_is_not_scored(tmp_path):
     for split in BOTH:
         flat(tmp_path, split)
     text(tmp_path / "train.txt", lines("{stem}.png {zero}", "train").replace(" 2", " -1") + "100_2.png 0\n")
     text(tmp_path / "val.txt", lines("{stem}.png {zero}", "val").replace(" 2", " -1"))
-    _, said = opened(tmp_path)
-    assert "1 test images are copies of training images" in said and "One class is called -1" in said
+    with pytest.raises(InputError, match=r"One class is called -1.*protocol.order"):
+        opened(tmp_path)
+    assert opened(tmp_path, "protocol.order=[0,1]")[0].class_names == ["0", "1"]
+    benchmark, said = opened(tmp_path, "protocol.order=[1,-1,0]")
+    assert benchmark.class_names == ["1", "-1", "0"] and said.startswith("1 test images are copies of training images")
 
 
 def test_a_column_for_each_class_is_read_as_one_label(tmp_path):
