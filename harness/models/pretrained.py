@@ -82,6 +82,9 @@ def _of_timm(source: Source, image_size: int, files: list[Path]) -> nn.Module:
     own["num_classes"] = architecture.get("num_classes", own.get("num_classes", 1000))
     arguments = dict(architecture.get("model_args") or {})
     arguments |= {"img_size": image_size} if "img_size" in arguments else {}
+    for key, value in (arguments | {"num_classes": own["num_classes"]}).items():
+        if isinstance(value, str) and value.replace(".", "").isdecimal():
+            raise ValueError(f"its config.json has {key}: {value!r}, where a number without quotes is expected")
 
     def create(**weights: Any) -> Any:
         return timm.create_model(architecture["architecture"], bool(weights), own | weights, **arguments)
