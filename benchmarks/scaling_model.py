@@ -28,7 +28,8 @@ from sharding.sources.arrays import ArraySource
 PRESET, BATCH, GPUS = "imagenet1000-b0-10", 256, (1, 8, 16, 32, 64)
 ASSUMED = {
     "views_per_second_per_gpu": {"exact": 5000, "bank": 12_000},  # at task 10, so with nine frozen extractors or none
-    "launch_floor_seconds": {"exact": 0.012, "bank": 0.006},  # the host's time to launch a step that is not captured
+    # The host's, for the trained extractor of a step that is not captured; the frozen ones are one replay.
+    "launch_seconds": 0.012,
     "gpus_per_node": 8,
     "latency_seconds_per_doubling": {"node": 7e-6, "network": 15e-6},
     "bytes_per_second": {"node": 200e9, "network": 25e9},
@@ -39,7 +40,7 @@ ASSUMED = {
     "seconds_to_start_a_stage": 20,
     "checkpoint_seconds": 1,
 }
-RATES, FLOORS = ASSUMED["views_per_second_per_gpu"], ASSUMED["launch_floor_seconds"]
+RATES = ASSUMED["views_per_second_per_gpu"]
 TRAINED_SECONDS = 1 / RATES["bank"]  # of one view
 FROZEN_SECONDS = (1 / RATES["exact"] - 1 / RATES["bank"]) / 9  # of one view in one extractor
 
@@ -49,9 +50,9 @@ class Traffic:
     """Of the last task's step, in bytes."""
 
     waited_for: list[int]  # BatchNorm's collectives and the contrastive losses'
-    heads: int  # the gradients that are complete before the extractor's backward pass
+    extractor: int  # its gradients
+    heads: int  # the other gradients, which leave in the same message
     classifier: int  # those among them that grow from task to task
-    extractor: list[int]  # its buckets. A compiled extractor gives all its gradients at once, when it is done.
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Setup:
 
 
 def count() -> Traffic | None:
-    config = load_config(PRESET, {"data.image_size": 16, "engine.device": "cpu"})
+    config = load_config(PRESET, {"data.image_size": 16, "engine.device": "cpu", "engine.overlap": False})
     labels = np.arange(3000) % 1000
     pixels = np.random.RandomState(0).randint(0, 256, (3000, 16, 16, 3), np.uint8)
     names, splits = [f"{label:03d}" for label in range(1000)], ("train", "test")
@@ -71,15 +72,13 @@ def count() -> Traffic | None:
     with closing(Executor(config, Benchmark(config, dataset), Control(start_runtime(config)))) as executor:
         trainer = executor.trainer(*main_stage(config, executor.benchmark, 9, BATCH, 20_000 / 148_000), key=0)
         with trainer.session() as batches:
-            buckets, model = trainer.open_engine().exchange.buckets, trainer.method.model
+            [bucket], model = trainer.open_engine().exchange.buckets, trainer.method.model
             with counted_collectives(executor.runtime) as calls:
-                trainer.step(dataclasses.replace(next(batches), following=None), 0.01)
-    sizes, own = [size for size, _ in calls], set(model.newest.parameters())
-    for bucket in buckets:
-        sizes.remove(bucket.flat.nbytes)
-    extractor = [bucket.flat.nbytes for bucket in buckets if own & set(bucket.parameters)]
-    heads = sum(bucket.flat.nbytes for bucket in buckets) - sum(extractor)
-    return Traffic(sizes, heads, model.classifier.weight.nbytes, extractor) if executor.runtime.rank == 0 else None
+                trainer.step(next(batches), 0.01)
+    sizes, extractor = [size for size, _ in calls], sum(own.nbytes for own in model.newest.parameters())
+    sizes.remove(bucket.flat.nbytes)
+    traffic = Traffic(sizes, extractor, bucket.flat.nbytes - extractor, model.classifier.weight.nbytes)
+    return traffic if executor.runtime.rank == 0 else None
 
 
 def wire_seconds(sizes: list[float], gpus: int) -> float:
@@ -92,14 +91,11 @@ def step_seconds(traffic: Traffic, setup: Setup, stage: StageForecast, views: fl
     """A step of so many `views`. The GPU, the loader and the host's launching work at once: the slowest decides."""
     extractors = 0 if stage.bank_views else stage.frozen
     trained, frozen = views / gpus * stage.trained * TRAINED_SECONDS, views / gpus * extractors * FROZEN_SECONDS
-    heads = wire_seconds([traffic.heads - traffic.classifier * (1 - ((stage.task + 1) / 10) ** 2)], gpus)
-    waited_for = stage.trained * wire_seconds([size * views / (2 * BATCH) for size in traffic.waited_for], gpus)
-    rest = stage.trained * wire_seconds(traffic.extractor, gpus)
-    if setup.overlap:  # the heads' gradients travel during the backward pass, and the rest during the frozen work
-        device = trained + waited_for + max(frozen, max(0, heads - 2 / 3 * trained) + rest)
-    else:
-        device = trained + waited_for + frozen + heads + rest
-    host = stage.trained * FLOORS["bank"] + extractors / 9 * (FLOORS["exact"] - FLOORS["bank"])
+    heads = traffic.heads - traffic.classifier * (1 - ((stage.task + 1) / 10) ** 2)
+    waits = wire_seconds([heads + stage.trained * traffic.extractor], gpus)
+    waits += stage.trained * wire_seconds([size * views / (2 * BATCH) for size in traffic.waited_for], gpus)
+    device = trained + (max(frozen, waits) if setup.overlap else frozen + waits)  # the frozen work fills the waits
+    host = stage.trained * ASSUMED["launch_seconds"]
     images = views * stage.images * stage.epochs / stage.views
     loading = images / gpus / ASSUMED["decoded_images_per_second_per_gpu"]
     return max(device, loading, 0 if setup.captured or gpus == 1 else host)

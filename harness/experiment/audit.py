@@ -21,7 +21,7 @@ from sharding.randomness import derive, make_key
 
 TOLERANCE = 1e-3  # of the largest score; two copies of a network may get different kernels
 MODULE_OWN = vars(nn.Module()).keys()
-ALWAYS_AUDITED = 10  # tasks
+FIRST_TASKS, MODULES_IN_A_TURN = 10, 8
 PROBE_TRIES = 8  # batches, for a loss that only some steps have
 RULE = "Keep all state in parameters and buffers that are created in __init__ or expand."
 
@@ -60,7 +60,11 @@ def _scores(method: Method, images: Tensor) -> Mapping[str, Tensor]:
 
 
 class Audit:
-    """Watches the method that is being trained."""
+    """Watches the method that is being trained.
+
+    The network may grow with each task. So after the first tasks, all of it is checked only at doubling intervals and
+    in the last task. In between, the frozen modules take turns.
+    """
 
     def __init__(self, method: Method, tasks: Sequence[Task]) -> None:
         self.method, self.tasks = method, tasks
@@ -68,12 +72,21 @@ class Audit:
         self.twin: Method | None = None  # expanded like the method and never trained, which is where loading starts
         self.twin_tasks = 0
 
+    @property
+    def _is_thorough(self) -> bool:
+        count = self.method.task.index + 1
+        return count <= FIRST_TASKS or count.bit_count() == 1 or count == len(self.tasks)
+
     def check_frozen(self, also: Iterable[nn.Module] = ()) -> None:
         """Refuse a frozen module that has changed. Call it before each phase, which may save it or cache features."""
         method = self.method
-        for module in dict.fromkeys([*frozen_parts(method).values(), *method.model.frozen_extractors(), *also]):
+        frozen = dict.fromkeys([*frozen_parts(method).values(), *method.model.frozen_extractors(), *also])
+        known = [module for module in self.checksums if module in frozen]  # checked longest ago first
+        new = [module for module in frozen if module not in self.checksums]
+        for module in new + (known if self._is_thorough else known[:MODULES_IN_A_TURN]):
             checksum = weights_checksum(module)
-            if self.checksums.setdefault(module, checksum) != checksum:
+            before, self.checksums[module] = self.checksums.pop(module, checksum), checksum
+            if before != checksum:
                 name = next((name for name, part in method.named_modules() if part is module), type(module).__name__)
                 raise RunError(
                     f"The frozen module {name} has changed in task {method.task.index + 1}. A frozen module is saved "
@@ -83,12 +96,8 @@ class Audit:
 
     @torch.no_grad()
     def check_saved(self, images: Tensor) -> list[str]:
-        """Refuse a method that would score `images` differently once it is saved and loaded. Returns warnings.
-
-        This passes through the whole network. So after the first tasks it is done at doubling intervals, and at the end.
-        """
-        count = self.method.task.index + 1
-        if ALWAYS_AUDITED < count < len(self.tasks) and count.bit_count() > 1:
+        """Refuse a method that would score `images` differently once it is saved and loaded. Returns warnings."""
+        if not self._is_thorough:
             return []
         method, twin = self.method, self._twin()
         place = f"After task {method.task.index + 1}, the saved state of {type(method).__name__}"

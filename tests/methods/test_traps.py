@@ -1,6 +1,7 @@
 """Users' methods get the right result, or an error that names their mistake. Never a wrong result."""
 
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -10,6 +11,9 @@ import harness
 from harness.benchmark.data import checked_benchmark
 from harness.config import load_config
 from harness.config.views import augmentation, evaluation_crop
+from harness.experiment import audit
+from harness.methods import Task
+from harness.methods.lifecycle import expand, new_method
 from harness.methods.simplecil import SimpleCIL
 from harness.storage.folder import read_results
 from harness.trained.loading import load_method
@@ -269,3 +273,31 @@ def test_an_edited_backbone_does_not_get_the_cached_features_of_the_published_on
             torch.testing.assert_close(prototypes(edit, 1), prototypes(edit, 0), msg=edit)
 
     quickly(compare)
+
+
+def test_the_audit_of_many_tasks_grows_in_proportion_and_still_finds_an_edit():
+    def audited(count, edited_in=None):
+        tasks = [Task(index, tuple(range(count + 1))) for index in range(count)]
+        method = new_method(load_config("demo", {"method": "der", "model.backbone": f"{__file__}:one_layer"}))
+        watcher, passes = audit.Audit(method, tasks), []
+        with patch.object(audit, "weights_checksum", wraps=audit.weights_checksum) as checksums:
+            for task in tasks:
+                expand(method, task)
+                if task.index == edited_in:
+                    next(method.model.extractors[3].parameters()).data += 1
+                with method.model.newest.register_forward_hook(lambda *_: passes.append(len(method.model.extractors))):
+                    watcher.check_frozen()
+                    watcher.check_saved(torch.zeros(1, 3, 4, 4))
+        return checksums.call_count, sum(passes)
+
+    def counts():
+        with pytest.raises(harness.RunError, match=r"extractors\.3 has changed in task 2[1-3]\."):
+            audited(40, edited_in=20)
+        return audited(20), audited(80)
+
+    [(few, many)] = on_ranks(1, counts)
+    assert many[0] < 6 * few[0] and many[1] < 4 * few[1]  # with the square, both would be 16 times as many
+
+
+def one_layer():
+    return torch.nn.Conv2d(3, 2, 1)
