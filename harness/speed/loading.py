@@ -16,6 +16,7 @@ import numpy as np
 import psutil
 import torch
 
+from harness.speed.meters import alternated
 from harness.training.distributed import keep_freed_memory
 from sharding import open_dataset
 from sharding.augment.augmentation import Augmentation
@@ -89,7 +90,7 @@ def measure_loading(source: str, seconds: float = 4.0) -> dict[str, Any]:
         for way in ways.values():
             next(stack.enter_context(closing(way)))  # starts the workers, and fills the page cache
         clock = _clock_with_workers()
-        rates = _take_turns({name: partial(_rate, way, clock, seconds / ROUNDS) for name, way in ways.items()})
+        rates = alternated({name: partial(_rate, way, clock, seconds / ROUNDS) for name, way in ways.items()}, ROUNDS)
         native = {name: loaders[name] for name in ("folder", *FORMATS) if name in loaders}
         under_gil = {GLOBAL_BATCH // ranks: _under_gil(native, images, ranks, seconds) for ranks in RANKS}
     return {
@@ -142,15 +143,6 @@ def _ratio(rates: Rounds, row: str, against: str, target: float) -> dict[str, An
     return {"row": row, "against": against, **figures}
 
 
-def _take_turns(measures: dict[str, Callable[[], float]]) -> Rounds:
-    """Every other round goes backwards, so that a drift in the machine's speed favours no side."""
-    rounds: Rounds = {name: [] for name in measures}
-    for number in range(ROUNDS):
-        for name in reversed(measures) if number % 2 else measures:
-            rounds[name].append(measures[name]())
-    return rounds
-
-
 def _clock_with_workers() -> Callable[[], float]:
     """The CPU time of this process and of those below it. Their own clocks are exact; psutil counts in 10 ms."""
     clocks = [time.CLOCK_PROCESS_CPUTIME_ID]
@@ -189,7 +181,7 @@ def _under_gil(loaders: dict[str, Loader], images: int, ranks: int, seconds: flo
             augmentation.choices(full_size, draw.keys)
         return 1e6 * (time.process_time() - start) / (len(steps) * full_size.shape[1])
 
-    return _take_turns({name: partial(measure, loader) for name, loader in loaders.items()})
+    return alternated({name: partial(measure, loader) for name, loader in loaders.items()}, ROUNDS)
 
 
 def _copy_sample(path: str, folder: Path) -> int:

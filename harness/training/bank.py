@@ -5,7 +5,6 @@ import shutil
 import tempfile
 from contextlib import closing
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from harness.errors import RunError
 from harness.training.distributed import Control
-from harness.training.fast_paths import PLAIN, Effects, Paths, shaken
+from harness.training.fast_paths import PLAIN, Effects, Paths
 from harness.training.feed import Feed
 from harness.training.frozen import Extract
 from sharding.collectives import gather, gather_objects
@@ -40,15 +39,6 @@ def check_room(folder: Path, size: int) -> None:
             f"The view bank will need {size / 1e9:.1f} GB, and {folder} has {free / 1e9:.1f} GB free. "
             "Set engine.bank_dir to a larger node-local disk, or lower method.view_bank or train.classifier_views."
         )
-
-
-class _Noise(NamedTuple):
-    """An example for the check of the fast paths."""
-
-    images: Tensor
-
-    def shaken(self, noise: float) -> "_Noise":
-        return _Noise(shaken(self.images, noise))
 
 
 class ViewBank:
@@ -116,12 +106,12 @@ class ViewBank:
         gather_objects(None, self.runtime.host_group)  # no rank reads until its node's writer is done
 
     def _check_fast_paths(self, extract: Extract, rows: int, size: int) -> None:
-        def effects(example: _Noise, paths: Paths) -> Effects:
-            return {"features": {"a chunk": extract(example.images, paths)}}
+        def effects(images: Tensor, paths: Paths) -> Effects:
+            return {"features": {"a chunk": extract(images, paths)}}
 
         if paths := self.runtime.piecewise_paths:
             noise = torch.randn(2, rows, size, size, 3, generator=torch.Generator().manual_seed(0))
-            first, second = map(_Noise, noise.to(self.runtime.device).permute(0, 1, 4, 2, 3))
+            first, second = noise.to(self.runtime.device).permute(0, 1, 4, 2, 3)
             self.runtime.fast_paths.check(paths, effects, first, second, communicates=False)
 
     def move_to_gpu_if_it_fits(self) -> None:

@@ -85,12 +85,13 @@ class Reference:
     """The effects of the `plain` path on an `example`, and how far each tensor of a correct path may be from them.
 
     A deep network amplifies rounding by a factor that depends on its weights, so no fixed tolerance suits all. We
-    measure it: the plain path runs again, on `example.shaken(rounding)`.
+    measure it: the plain path runs again, on images that are changed by one rounding error.
     """
 
     def __init__(self, plain: Callable[[Any], Effects], example: Any, precision: str) -> None:
         rounding = 2.0**-8 if precision == "bf16" else 2.0**-11  # GPUs round float32 products as they do fp16
-        self.effects, noisy = plain(example), plain(example.shaken(rounding))
+        changed = shaken(example, rounding) if isinstance(example, Tensor) else example.shaken(rounding)
+        self.effects, noisy = plain(example), plain(changed)
         self.allowed: dict[tuple[str, str], float] = {}
         for kind, tensors in self.effects.items():
             sizes = {name: _norm(own) for name, own in tensors.items()}

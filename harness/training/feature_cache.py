@@ -113,8 +113,9 @@ class FixedFeatures:
         self.cache = FeatureCache(int(config.data.feature_cache_gb * 1e9))
         stored_as = [benchmark.dataset.details.get(key) for key in ("format", "max_side", "value_range")]
         transform = evaluation_crop(config), config.augment.mean, config.augment.std, config.data.jpeg
-        arithmetic = runtime.device.type, runtime.dtype, runtime.tuned
-        self.circumstances = digest(stored_as, transform, arithmetic, __version__, torch.__version__)
+        stored_as.append("dropped-alpha" in config.kept_rules)
+        precision = runtime.device.type, runtime.dtype, runtime.tuned
+        self.circumstances = digest(stored_as, transform, precision, __version__, torch.__version__)
         self.identities: WeakKeyDictionary[nn.Module, str] = WeakKeyDictionary()
 
     def of(self, extractors: Sequence[nn.Module], split: Split, ids: Ids) -> Tensor:
@@ -129,8 +130,11 @@ class FixedFeatures:
             self.identities[extractor] = digest(_contents(extractor), metadata.version("timm"))
         runtime, identity = self.control.runtime, self.identities.get(extractor) if is_frozen(extractor) else None
         own, keys, found = range(runtime.rank, len(chunks), runtime.world_size), {}, {}
+        dataset = self.benchmark.dataset
+        hashes = dataset.hashes(split) if identity else np.empty(0)  # of the originals, and the checksums as stored
         for index in self.control.each(own if identity else ()):
-            keys[index] = digest(identity, self.circumstances, self.benchmark.dataset.checksums(split, chunks[index]))
+            ids = chunks[index]
+            keys[index] = digest(identity, self.circumstances, dataset.checksums(split, ids), hashes[ids])
             if (cached := self.cache.read(keys[index], len(chunks[index]))) is not None:
                 found[index] = cached
         missing = [index for index in own if index not in found]
