@@ -57,7 +57,7 @@ def _serve(pipe, stays):
             call, environment, directory = pipe.recv()
             _enter(environment, directory)
             try:
-                outcome = True, cloudpickle.loads(call)()
+                outcome = True, without_pages(cloudpickle.loads(call))
             except Exception as error:
                 error.add_note(traceback.format_exc())
                 outcome = False, error
@@ -67,7 +67,10 @@ def _serve(pipe, stays):
 
 
 class Ranks:
-    """`function(*args)` running as `count` ranks, with the variables that torchrun would set."""
+    """`function(*args)` running as `count` ranks, with the variables that torchrun would set.
+
+    A run on them writes no page. One that `cil` starts does.
+    """
 
     stays = False  # for another function, which `send` brings
 
@@ -162,7 +165,7 @@ def on_ranks(count, function, *args, **kwargs):
 
 
 def without_pages(function, *args):
-    """Call it on a rank. A tiny run spends a fifth of its time on its report."""
+    """A tiny run spends a fifth of its time on its report."""
     with patch("harness.api._refresh_page"):
         return function(*args)
 
@@ -176,9 +179,12 @@ def unobserved(function, *args):
 
 
 def _run(preset, out, overrides, page):
-    import harness
+    import harness.api
 
-    return harness.run(preset, out, overrides) if page else without_pages(harness.run, preset, out, overrides)
+    results = harness.run(preset, out, overrides)
+    if page and os.environ["RANK"] == "0":
+        harness.api.write_page(Path(out))
+    return results
 
 
 def start_tiny(out, overrides=None, ranks=1, preset="demo", page=False):

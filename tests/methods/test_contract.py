@@ -33,6 +33,7 @@ USERS_OWN = {
     f"{EXAMPLES}/centre_loss.py:CentreLoss": {"method.centre_weight": 0.5},
     f"{EXAMPLES}/anchored.py:Anchored": {"model.backbone": f"{EXAMPLES}/anchored.py:small_net"},
     f"{EXAMPLES}/dark_replay.py:DarkReplay": {},
+    f"{EXAMPLES}/cutmix.py:CutMix": {},
 }
 
 
@@ -89,6 +90,4 @@ def test_contract(method, tmp_path, monkeypatch):
         assert_same_run(tmp_path / "stopped", tmp_path / "whole")
 
     on_shared_ranks(1, on_one_rank)
-    hardly_trains = method in ("simplecil", "ranpac", "aper")
-    assert_same_losses_on_two_ranks(tmp_path, overrides, hardly_trains)
-    assert hardly_trains or len(logged(tmp_path / "on 1")) > 5
+    assert_same_losses_on_two_ranks(tmp_path, overrides)

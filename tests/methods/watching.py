@@ -15,16 +15,17 @@ from tests.float64 import assert_same_losses, run_in_float64
 from tests.support import logged, without_pages
 
 
-def assert_same_losses_on_two_ranks(folder, overrides, hardly_trains=False):
-    """A method that hardly trains has few losses to show, so its last state is compared too."""
+def assert_same_losses_on_two_ranks(folder, overrides):
+    """And the same last state, since a method that hardly trains has few losses to show."""
     overrides = overrides | {"data.feature_cache_gb": 0}  # which holds float32
+    states = []
     for ranks in (1, 2):
-        run_in_float64(folder / f"on {ranks}", overrides, ranks)
-    assert hardly_trains or len(logged(folder / "on 1")) > 3
-    if hardly_trains:
-        stores = [Checkpoints(folder / f"on {ranks}" / "checkpoints") for ranks in (1, 2)]
-        torch.testing.assert_close(*(store.load(store.entries()[-1]).weights for store in stores))
+        results = run_in_float64(folder / f"on {ranks}", overrides, ranks)
+        assert len(logged(folder / f"on {ranks}")) == results["steps"]
+        store = Checkpoints(folder / f"on {ranks}" / "checkpoints")
+        states.append(store.load(store.entries()[-1]).weights)
     assert_same_losses(folder / "on 2", folder / "on 1")
+    torch.testing.assert_close(*states)
 
 
 def assert_same_state(found, expected, what):

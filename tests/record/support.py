@@ -8,13 +8,13 @@ SMALL |= {"stages.balance.epochs": 2}
 
 
 def run(out, overrides=None, source=None, preset="demo", base=SMALL, overwrite=False):
-    """`harness.run` without its page, which would take most of the time. Call it on a rank."""
+    """`harness.run` without its page and its audit, which other tests cover. Call it on a rank."""
     from harness.config import load_config
     from harness.experiment.runner import run_experiment
     from harness.process import borrowed_process
 
     with borrowed_process():
-        return run_experiment(load_config(preset, base | (overrides or {})), Path(out), source, overwrite)
+        return run_experiment(load_config(preset, base | (overrides or {})), Path(out), source, overwrite, audit=False)
 
 
 def run_until(out, task, stage, overrides=None, steps=1, **options):

@@ -11,7 +11,7 @@ from harness.reuse import prefix
 from harness.storage.folder import read_metrics, read_results
 from tests.pretrained.material import without_hub
 from tests.record.support import SMALL, contents, run, run_until
-from tests.support import assert_same_run, cil, on_ranks, words
+from tests.support import assert_same_run, cil, on_ranks, on_shared_ranks, words
 
 
 def steps_before(folder, task, stage=None):
@@ -21,8 +21,8 @@ def steps_before(folder, task, stage=None):
 def reused_and_same(old, root, overrides, base=SMALL):
     """The steps reused, once the run is known to equal one from nothing."""
     before = contents(old)
-    starts = {root / "new": old, root / "fresh": None}
-    [(results, _)] = on_ranks(1, lambda: [run(out, overrides, source, base=base) for out, source in starts.items()])
+    starts = (root / "new", overrides, old), (root / "fresh", overrides, None)
+    [(results, _)] = on_shared_ranks(1, lambda: [run(*start, base=base) for start in starts])
     assert contents(old) == before
     assert_same_run(root / "new", root / "fresh")
     assert (results["restarts"], read_results(root / "fresh")["reused_steps"]) == (0, 0)
