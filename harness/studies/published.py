@@ -13,9 +13,10 @@ from harness.studies.study import Row, Study, load_study
 Results = Mapping[str, Any]
 TEST_IMAGES = {"cifar100": 10_000, "imagenet100": 5_000, "imagenet1000": 50_000}
 # A run may differ in these and still be the published experiment. Those that matter are flagged.
-TOLERATED: tuple[str, ...] = ("data.test_split", "data.image_column", "data.label_column")
-TOLERATED += ("seed", "protocol.order", "train.precision", "method.view_bank", "model.batch_norm")
-TOLERATED += ("train.frozen_precision",)
+TOLERATED = (
+    *("data.test_split", "data.layout", "data.image_column", "data.label_column", "seed", "protocol.order"),
+    *("train.precision", "train.frozen_precision", "method.view_bank", "model.batch_norm"),
+)
 DER_CIFAR_ORDERS = ("der-1", "der-2", "der-3")
 
 
