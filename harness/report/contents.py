@@ -12,7 +12,6 @@ from harness.report.groups import (
     counted_noun,
     group_runs,
     grouped,
-    name_lines,
     name_rows,
     values_of,
 )
@@ -145,7 +144,7 @@ def _pivots(groups: list[Group], choices: Choices) -> Iterator[Section]:
     splits = grouped(groups, lambda group: group.first.split)
     for members in splits:
         split, rows, columns = members[0].first.split, choices.rows, choices.columns
-        name_lines(members, rows, columns)
+        name_rows(members, rows, columns, pivot=True)
         table = tables.pivot(_ordered(members, choices, None), rows, columns, choices.metrics or ("avg", "last"))
         subject = f"{split.capitalize()} accuracy"
         yield Section(subject, f"{split}-" if len(splits) > 1 else "", subject=subject, tables=[table], split=split)

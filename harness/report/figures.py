@@ -156,7 +156,7 @@ def time_per_phase(run: Run) -> Iterator[Chart]:
 
 
 def lambda_maps(groups: Sequence[Group], metric: str) -> Iterator[Chart]:
-    """One for each set of experiments that differ in nothing but their lambdas."""
+    """A map of `metric` for each set of experiments that differ in nothing but their lambdas."""
     means = {g: mean for g in groups if LAMBDAS[0] in g.first.values and (mean := g.mean(metric))}
     families = grouped(means, lambda group: experiment_apart_from(group.first, (*REPEATS, *LAMBDAS)))
     names = labels([family[0] for family in families], elsewhere=LAMBDAS)

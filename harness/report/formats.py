@@ -60,7 +60,7 @@ class Table:
         return [["–" if cell is None else str(cell) for cell in row] for row in self.rows]
 
     def for_readers(self) -> "Table":
-        """Without its empty and `csv_only` columns. A CSV file keeps them, since programs look columns up by name."""
+        """The table without its empty and `csv_only` columns. A CSV file keeps them, for programs."""
         if not self.rows:
             return self
         kept = [index for index in range(len(self.header)) if any(row[index] not in (None, "") for row in self.rows)]
@@ -152,7 +152,7 @@ def _latex_cell(cell: Cell) -> str:
 
 
 def _latex_column(table: Table, index: int) -> str:
-    """Sentences are wrapped, or they would run off the page."""
+    """A column's type. Long texts are wrapped, or they would run off the page."""
     if table.numeric[index]:
         return "r"
     longest = max(len(str(row[index])) for row in table.rows)

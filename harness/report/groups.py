@@ -69,7 +69,7 @@ def digits_of(metric: str) -> int:
 
 
 def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
-    """In the order of first appearance."""
+    """The items that share each key, in the order of first appearance."""
     found: dict[Hashable, list[T]] = {}
     for item in items:
         found.setdefault(key(item), []).append(item)
@@ -175,22 +175,19 @@ def setting(run: Run, key: str, digits: int = 6) -> str:
     return value if key in ("method.name", "preset") else f"{key.removeprefix('method.')}={value}"
 
 
-def name_rows(groups: Sequence[Group], rows: Sequence[str] = (), columns: Sequence[str] = ()) -> None:
-    """For a table with one line for each group. Keys chosen as `rows` are shown in place of a study's labels."""
-    described = labels(groups, [*rows, *columns])
-    _set(groups, described, described if rows else _study_labels(groups, described, columns, ()))
+def name_rows(
+    groups: Sequence[Group], rows: Sequence[str] = (), columns: Sequence[str] = (), pivot: bool = False
+) -> None:
+    """Give each group its label: its study's, or else its settings. Keys chosen as `rows` replace a study's labels.
 
-
-def name_lines(groups: Sequence[Group], rows: Sequence[str], columns: Sequence[str]) -> None:
-    """For a table in which groups that differ only in `columns` share a line."""
-    described = labels(groups, rows, columns)
-    given = described if rows else _study_labels(groups, described, (), columns)
-    splits_lines = len(set(given)) > len(set(described))  # as labels such as "Memory 500" do, by protocol.memory
-    _set(groups, described, described if splits_lines else given)
-
-
-def _set(groups: Sequence[Group], described: Sequence[str], shown: Sequence[str]) -> None:
-    for group, settings, label in zip(groups, described, shown, strict=True):
+    In a `pivot`, groups that differ only in `columns` share a line, and so a label.
+    """
+    chosen, elsewhere = ((), columns) if pivot else (columns, ())
+    described = labels(groups, [*rows, *chosen], elsewhere)
+    given = described if rows else _study_labels(groups, described, chosen, elsewhere)
+    if pivot and len(set(given)) > len(set(described)):  # labels such as "Memory 500" would split a line
+        given = described
+    for group, settings, label in zip(groups, described, given, strict=True):
         group.settings, group.label = settings, label
 
 

@@ -102,7 +102,7 @@ def figure_images(folder: PathLike) -> dict[str, bytes]:
 
 
 def _paragraph(text: str) -> str:
-    """It may start with a user's label, which must not make it a heading or a list."""
+    """Text as a Markdown paragraph. A user's label at its start must not make it a heading or a list."""
     return re.sub(r"^(\d*)([#+.)-])", r"\1\\\2", markdown_text(text).strip())
 
 

@@ -122,7 +122,7 @@ def _run_folders(folder: Path) -> list[Path]:
 
 
 def find_runs(folders: Iterable[Path]) -> list[Run]:
-    """Each folder is a run, or has runs directly under it. A run is named by its path below what they all share."""
+    """Read the runs in these folders or directly under them. Each is named by its path below what they all share."""
     unique: dict[Path, Path] = {}
     for path in (path for folder in folders for path in _run_folders(folder)):
         unique.setdefault(path.resolve(), Path(os.path.normpath(path.absolute())))
@@ -146,7 +146,7 @@ def find_runs(folders: Iterable[Path]) -> list[Run]:
 
 
 def of_study(runs: Sequence[Run], study: str) -> list[Run]:
-    """Its runs, with its labels alone."""
+    """The runs of one study, with its labels alone."""
     known = {label.study for run in runs for label in run.labels}
     if study not in known:
         advice = suggestion(study, known) if known else "Its `cil sweep` records them, even if all have finished."

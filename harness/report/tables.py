@@ -64,7 +64,7 @@ def experiment(group: Group) -> Cell:
 
 
 def _cell(group: Group, metric: str) -> Mean | None:
-    """Only a figure that every counted run has, so that the row's number of runs holds for it."""
+    """The group's mean, if every counted run has the figure, so that the row's number of runs holds for it."""
     mean = group.mean(metric)
     if mean is None or mean.runs < len(group.counted):
         return None
@@ -72,7 +72,7 @@ def _cell(group: Group, metric: str) -> Mean | None:
 
 
 def _mark_best(rows: list[list[Cell]], column: int, metric: str) -> None:
-    """Figures that print the same share the mark. A method's own measurements have no better direction."""
+    """Mark a column's best figures, as they are printed. A method's own measurements have no better direction."""
     if metric not in TITLES and not metric.startswith(("avg_", "last_")):
         return
     means = {number: cell for number, row in enumerate(rows) if isinstance(cell := row[column], Mean)}
@@ -85,7 +85,7 @@ def _mark_best(rows: list[list[Cell]], column: int, metric: str) -> None:
 
 
 def _lacking(groups: Sequence[Group], metrics: Sequence[str]) -> str:
-    """Says why a column is left out."""
+    """A sentence on the columns that are left out."""
     names = [title(metric) for metric in metrics if not any(_cell(group, metric) for group in groups)]
     return f" No row has {' or '.join(names)}." if names else ""
 
@@ -116,7 +116,7 @@ def more_metrics(groups: Sequence[Group], already: Sequence[str]) -> Table | Non
 
 
 def pivot(groups: Sequence[Group], rows: Sequence[str], columns: Sequence[str], metrics: Sequence[str]) -> Table:
-    """Experiments that agree in the chosen keys but not in another get a row each, and never one mean."""
+    """The table of `--columns`. Experiments that differ in a key that was not chosen get a row each."""
     headings = [", ".join(setting(group.first, key) for key in columns) for group in groups]
     order = sorted(set(headings), key=natural)
     lines: list[tuple[Group, dict[str, Group]]] = []

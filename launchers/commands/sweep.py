@@ -90,7 +90,7 @@ def sweep(
     if dry_run:
         runner.show(listed, place)
     else:
-        runner.run_trials(listed, place, file.header.metric if file else None)
+        runner.require_finished(runner.run_trials(listed, place, file.header.metric if file else None))
 
 
 def _trial_arguments(

@@ -41,10 +41,10 @@ from launchers.sweeps.handouts import DISMISSED, PARAMETERS_VARIABLE, Handout, h
 from launchers.sweeps.lifeline import wandb_command
 from launchers.sweeps.runner import (
     BUSY_SECONDS,
-    CHANGED_MEANWHILE,
     Placement,
     check_trials,
     held_by,
+    require_finished,
     slot_variables,
     write_page,
 )
@@ -70,22 +70,18 @@ SWEEPS = Record("wandb-sweeps.json", 1, "Delete it, and the same command creates
 TEXT_KEYS = ("name", "description", "project", "entity", "program")
 
 
-def _arguments(file: Path) -> Settings:
-    return {key: entry["value"] for key, entry in read_yaml(file).items() if key != "wandb_version"}
-
-
 def asked_point(sweep: SweepFile, overrides: Settings, handout: Handout, file: Path) -> Settings:
     """The values that W&B has chosen for this trial."""
     if known := handout.read().get("point"):
         return known
-    asked = _arguments(file)
+    asked = {key: entry["value"] for key, entry in read_yaml(file).items() if key != "wandb_version"}
     if RESUMED in asked:
         asked = {name: asked[name] for name in sweep.searched(overrides) if name in asked}
     return dotted(asked)
 
 
 def _own_words(words: Sequence[str], file: Path) -> list[str]:
-    """Less what `${args}` or `${args_no_hyphens}` has put in the command: each argument, as Python prints it."""
+    """The command's own words, without the arguments that `${args}` or `${args_no_hyphens}` has put among them."""
     entries = yaml.safe_load(file.read_bytes())
     repeated = [f"{key}={entry['value']}" for key, entry in entries.items() if key != "wandb_version"]
     bare = [word.removeprefix("--") for word in words]
@@ -134,7 +130,7 @@ def _train(config: Config, folder: Path, place: Placement) -> None:
 
 
 def _run(sweep: SweepFile, trial: Trial, place: Placement) -> None:
-    """This process mirrors the folder, so compute nodes need no network, and a finished run is only replayed."""
+    """Train the trial, or replay it if it is finished. This process tells W&B, so compute nodes need no network."""
     check_trials([trial], place.preflight)
     while holder := held_by(trial.folder):
         print(f"Trial {trial.label} is in the hands of {holder}. Waiting for it.", flush=True)
@@ -152,7 +148,7 @@ def _run(sweep: SweepFile, trial: Trial, place: Placement) -> None:
 
 
 def run_asked_trial(sweep: SweepFile, words: Sequence[str], place: Placement) -> None:
-    """Call it while holding the handout."""
+    """Run the trial that W&B's agent has started this process for. Call it while holding the handout."""
     handout = own_handout(place.out)
     if not handout.file.exists():  # an agent that was started by hand has written it elsewhere
         write_atomically(handout.file, Path(os.environ[PARAMETERS_VARIABLE]).read_bytes())
@@ -165,11 +161,8 @@ def run_asked_trial(sweep: SweepFile, words: Sequence[str], place: Placement) ->
         handout.note(state=DISMISSED)
         # With status 0, since the agent gives up after a few trials that end with any other.
         print(f"Trial {trial.label} is stopped by W&B.", flush=True)
-    except Interrupted:
-        handout.note(state="stopped")
-        raise
-    except Exception:
-        if signals.stop_requested():  # which also cuts an upload short
+    except Exception as error:
+        if isinstance(error, Interrupted) or signals.stop_requested():  # a stop also cuts an upload short
             handout.note(state="stopped")
         raise
     else:
@@ -177,7 +170,7 @@ def run_asked_trial(sweep: SweepFile, words: Sequence[str], place: Placement) ->
 
 
 def _typed(value: Any) -> Any:
-    """Our YAML reader leaves numbers as text, and W&B's server needs numbers."""
+    """A sweep file's content with real numbers, which W&B's server needs. Our YAML reader leaves them as text."""
     if isinstance(value, dict):
         texts = {key: entry for key, entry in value.items() if key in TEXT_KEYS and isinstance(entry, str)}
         return {key: _typed(entry) for key, entry in value.items()} | texts
@@ -279,7 +272,7 @@ def _side_by_side(starts: Sequence[tuple[list[str], Mapping[str, str]]], place: 
 
 
 def _retry(outcomes: Sequence[Outcome], path: str, arguments: Sequence[str], place: Placement) -> None:
-    """The server never hands a failed trial out again. So we start it as its agent did, in the same W&B run."""
+    """Start each failed or stopped trial again, in the same W&B run. The server never hands a failed one out again."""
     where = dict(zip(("WANDB_SWEEP_ID", "WANDB_PROJECT", "WANDB_ENTITY"), reversed(path.split("/")), strict=False))
     where[PARENT_VARIABLE] = str(os.getpid())
     left = [outcome.handout for outcome in outcomes if outcome.state in ("failed", "stopped")]
@@ -290,7 +283,7 @@ def _retry(outcomes: Sequence[Outcome], path: str, arguments: Sequence[str], pla
 
 
 def _run_agents(path: str, place: Placement, count: int | None) -> bool:
-    """Whether all of them ended well. That says nothing of their trials."""
+    """Run W&B's agents, and return whether all ended well. That says nothing of their trials."""
     print(f"More agents can join with: {command('wandb', 'agent', path)}", flush=True)
     agent = wandb_command("agent", "--forward-signals", *([f"--count={count}"] if count else []), path)
     # The first is where `handouts` looks. Without the second, three early failures would stop all other trials.
@@ -311,12 +304,7 @@ def _sum_up(sweep: SweepFile, outcomes: Sequence[Outcome], out: Path) -> None:
     states = {folder: state for folder, (_, state) in listed.items()}
     print_outcome([trial for trial, _ in listed.values()], states, sweep.header.metric)
     write_page(out, list(filter(is_run, out.iterdir())))
-    if failed := [outcome.label for outcome in outcomes if outcome.state == "failed"]:
-        raise RunError(f"{len(failed)} trial(s) failed: {'; '.join(failed)}. The same command tries those again.")
-    if "outdated" in states.values():
-        raise RunError(CHANGED_MEANWHILE)
-    if stopped := sum(outcome.state == "stopped" for outcome in outcomes):
-        raise Interrupted(f"{stopped} trial(s) are unfinished. Run the same command to continue.")
+    require_finished([(outcome.label, outcome.state) for outcome in outcomes])
 
 
 def run_agents(
@@ -328,9 +316,7 @@ def run_agents(
     path = _sweep_path(content, trial.config, place.out)
     outcomes = _outcomes(sweep, overrides, place, path)
     if any(outcome.state == "outdated" for outcome in outcomes):
-        print(
-            f"The code or the data has changed since {path} ran its trials, so a new sweep begins on W&B.", flush=True
-        )
+        print(f"The code or the data has changed since {path} ran, so a new sweep begins on W&B.", flush=True)
         path, outcomes = _sweep_path(content, trial.config, place.out, afresh=True), []
     _retry(outcomes, path, arguments, place)
 

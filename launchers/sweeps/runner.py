@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -76,7 +76,7 @@ def _start(trial: Trial, scratch: Path, slot: int, slots: int, nproc: int) -> su
 
 
 def run_here(trials: Sequence[Trial], slots: int, nproc: int) -> dict[Path, str]:
-    """Returns "failed" or "stopped" for each trial that was started and did not finish. Signals are passed on."""
+    """Run trials on this machine, passing signals on. Returns "failed" or "stopped" for each that ended unfinished."""
     waiting, outcomes = deque((trial, 0.0) for trial in trials), {}
     running: dict[int, tuple[Trial, subprocess.Popen[bytes]]] = {}
     slots, relay = min(slots, len(trials)), SignalRelay()
@@ -105,10 +105,6 @@ def run_here(trials: Sequence[Trial], slots: int, nproc: int) -> dict[Path, str]
 
 
 STOPPED_MESSAGE = "Stopped. Run the same command to continue; finished trials are kept."
-CHANGED_MEANWHILE = (
-    "The code or the data changed while the trials ran, so they are not ranked. "
-    "Run the same command, which runs the outdated ones again."
-)
 
 
 @dataclass(frozen=True)
@@ -163,11 +159,6 @@ def _wait_on_slurm(trials: Sequence[Trial]) -> dict[Path, str]:
     return {trial.folder: describe(trial.folder, queue)["state"] for trial in trials}
 
 
-def changed_meanwhile(trials: Sequence[Trial], preflight: Preflight) -> dict[Path, str]:
-    """The state "outdated" for each trial that ran with other code or data than this command began with."""
-    return {trial.folder: "outdated" for trial in trials if outdated(trial.config, trial.folder, preflight)}
-
-
 def write_page(out: Path, folders: Sequence[Path]) -> None:
     try:
         if any(read_results(folder) for folder in folders):
@@ -191,8 +182,8 @@ def _listings(trials: Sequence[Trial]) -> Iterator[Listing]:
             yield from (Listing(trial.row, digest(config), trial.winner, folder) for config in (trial.config, *stored))
 
 
-def run_what_is_left(trials: Sequence[Trial], place: Placement, metric: Metric | None) -> dict[Path, str] | None:
-    """Run the unfinished trials, sum up, and return their states. None if they were queued and not waited for."""
+def run_trials(trials: Sequence[Trial], place: Placement, metric: Metric | None) -> list[tuple[str, str]]:
+    """Run the unfinished trials and sum up. Returns the label and state of each that ends without a current result."""
     check_trials(trials, place.preflight)
     left, states = unfinished(trials), {}
     print(f"{len(trials)} trials, {len(left)} to run.", flush=True)
@@ -203,30 +194,29 @@ def run_what_is_left(trials: Sequence[Trial], place: Placement, metric: Metric |
     if left and place.resources:
         if not place.wait:
             print(f"To see how far they are: {command('cil', 'status', place.out)}")
-            return None
+            return []
         states = _wait_on_slurm(left)
     with signals.catching():
         if left and not place.resources:
             states = run_here(left, place.parallel or 1, place.nproc)
-        states |= changed_meanwhile(trials, place.preflight)
+        states |= {one.folder: "outdated" for one in trials if outdated(one.config, one.folder, place.preflight)}
         print_outcome(trials, states, metric)
         if signals.stop_requested() and unfinished(trials):
             raise Interrupted(STOPPED_MESSAGE)
     write_page(place.out, [trial.folder for trial in trials])
-    return states
+    left = unfinished(trials) + [trial for trial in trials if states.get(trial.folder) == "outdated"]
+    known = {folder: state for folder, state in states.items() if state in ("failed", "outdated")}
+    return [(trial.label, known.get(trial.folder, "stopped")) for trial in left]
 
 
-def require_finished(trials: Sequence[Trial], states: Mapping[Path, str]) -> None:
-    """End the command as failed or as stopped, unless every trial has a current result."""
-    left = unfinished(trials)
-    if failed := [trial.label for trial in left if states.get(trial.folder) == "failed"]:
+def require_finished(outcomes: Sequence[tuple[str, str]]) -> None:
+    """End the command as failed or as stopped, if any trial is. Each has its label and its state."""
+    states = [state for _, state in outcomes]
+    if failed := [label for label, state in outcomes if state == "failed"]:
         raise RunError(f"{len(failed)} trial(s) failed: {'; '.join(failed)}. The same command tries only those again.")
-    if "outdated" in states.values():
-        raise RunError(CHANGED_MEANWHILE)
-    if left:
-        raise Interrupted(f"{len(left)} trial(s) are unfinished. Run the same command to continue.")
-
-
-def run_trials(trials: Sequence[Trial], place: Placement, metric: Metric | None) -> None:
-    if (states := run_what_is_left(trials, place, metric)) is not None:
-        require_finished(trials, states)
+    if "outdated" in states:
+        raise RunError(
+            "The code or the data changed while the trials ran, so they are not ranked. Run the same command."
+        )
+    if stopped := states.count("stopped"):
+        raise Interrupted(f"{stopped} trial(s) are unfinished. Run the same command to continue.")

@@ -3,7 +3,7 @@
 import logging
 from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean, stdev
 
@@ -14,7 +14,7 @@ from harness.experiment.forecast import Forecast
 from harness.experiment.reusing import comparable
 from harness.reuse.choice import furthest
 from harness.reuse.earlier import runs_under, sweep_settings
-from harness.reuse.prefix import START, Classes, Position, parting
+from harness.reuse.prefix import START, Classes, parting
 from harness.storage.entries import entries
 from harness.storage.folder import finished_results, read_results
 from harness.storage.identity import identity_in, named_parts
@@ -28,16 +28,10 @@ log = logging.getLogger(__name__)
 MOST_COMPARED = 20  # so that a grid of thousands is listed at once. It can only understate the saving.
 
 
-@dataclass(frozen=True)
-class Saving:
-    steps: int = 0
-    work: float = 0
-
-
 def savings(
     trials: Sequence[Trial], forecasts: Mapping[Path, Forecast | None], out: Path, preflight: Preflight
-) -> dict[Path, Saving]:
-    """What each trial that has not begun can reuse, if they run one after another."""
+) -> dict[Path, Forecast]:
+    """The stages that each trial that has not begun can reuse, if they run one after another."""
     earlier: dict[Hashable, deque[tuple[Config, Classes]]] = {}
     stored, found = runs_under(out), {}
     for trial in unfinished(trials):
@@ -51,14 +45,12 @@ def savings(
         alike, outline = earlier[kind], expected.outline
         if not entries(trial.folder / "checkpoints"):
             limits = [parting(*old, trial.config, expected.classes, outline).at for old in alike]
-            found[trial.folder] = _before(furthest(max(limits, default=START), outline), expected)
+            reached = furthest(max(limits, default=START), outline)
+            found[trial.folder] = replace(
+                expected, stages=[own for own in expected.stages if (own.task, own.phase) < reached]
+            )
         alike.append((trial.config, expected.classes))
     return found
-
-
-def _before(position: Position, expected: Forecast) -> Saving:
-    stages = [stage for stage in expected.stages if (stage.task, stage.phase) < position]
-    return Saving(sum(stage.steps for stage in stages), sum(stage.work for stage in stages))
 
 
 @dataclass
@@ -70,13 +62,13 @@ class Setting:
 
 
 def _final_value(folder: Path, name: str) -> float | None:
-    """As W&B's summary has it: the last one logged."""
+    """The last value that the run logged under this name, as in W&B's summary."""
     values = [row[name] for _, row in History(folder).read() if isinstance(row.get(name), int | float)]
     return values[-1] if values else None
 
 
 def _settings(trials: Sequence[Trial], name: str) -> dict[str, Setting]:
-    """Those with a finished trial that logs `name`, by label."""
+    """The settings with a finished trial that logs `name`, by label."""
     settings: dict[str, Setting] = defaultdict(Setting)
     for trial in trials:
         setting = settings[trial.setting]
@@ -164,10 +156,7 @@ def print_ranking(trials: Sequence[Trial], metric: Metric | None) -> None:
 
 def print_outdated(trials: Sequence[Trial]) -> None:
     for change, count in Counter(trial.outdated for trial in trials if trial.outdated).items():
-        print(
-            f"{count} trial(s) run again in new folders, because their {change} changed. The earlier runs are kept.",
-            flush=True,
-        )
+        print(f"{count} trial(s) run again, since their {change} changed. The earlier runs are kept.", flush=True)
 
 
 def print_plan(
@@ -184,7 +173,7 @@ def print_plan(
         if read_results(trial.folder):
             state = "complete" if finished_results(trial.folder) else "begun"
         cost = [f"{expected.steps:,}", f"{expected.work:,.0f}"] if expected else ["", ""]
-        reused = saved.get(trial.folder, Saving()).steps
+        reused = saved[trial.folder].steps if trial.folder in saved else 0
         rows.append([trial.label, state, *cost, f"{reused:,}" if reused else "", trial.folder.name])
     print_table(["trial", "state", "steps", "work", "reused steps", "folder"], rows, str.ljust)
     left = [forecasts[trial.folder] for trial in unfinished(trials)]

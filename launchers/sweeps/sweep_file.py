@@ -48,7 +48,7 @@ class Parameter(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _infer_distribution(cls, given: Any) -> Any:
-        """As W&B does. Bounds count as integers only if both are written without a point."""
+        """Infer it as W&B does. Bounds count as integers only if both are written without a point."""
         if not isinstance(given, dict):
             raise ValueError("it should hold `value: X`, `values: [X, Y]`, or `min` and `max`")
         if "value" in given and "values" in given:
@@ -82,7 +82,7 @@ class Parameter(BaseModel):
         return str(self.distribution).removesuffix("_w_probabilities")
 
     def grid_size(self, with_max: bool = False) -> int | None:
-        """None if it is continuous. W&B counts `q_uniform` as numpy's `arange` does, which stops short of `max`."""
+        """Its number of values, or None if it is continuous. W&B's `q_uniform` stops short of `max`."""
         steps = (self.max - self.min) / self._spacing
         if self.kind == "q_uniform" and not with_max:
             return math.ceil(steps)
@@ -132,7 +132,7 @@ class Metric(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _infer_goal(cls, given: Any) -> Any:
-        """W&B's default is to minimise, which would name the least accurate setting the best."""
+        """Maximise an accuracy. W&B's default is to minimise, which would name the worst setting the best."""
         name = str(given.get("name")) if isinstance(given, dict) else ""
         return {"goal": "maximize"} | given if name.startswith("eval/") or name in (*SO_FAR, "bwt", "fwt") else given
 
@@ -189,7 +189,7 @@ class SweepFile:
         return sizes
 
     def _grid_point(self, sizes: Mapping[str, int], index: int) -> Settings:
-        """The last parameter changes fastest. The grid may be too large to list."""
+        """The grid's point at `index`, found without listing them all. The last parameter changes fastest."""
         places = {}
         for key in reversed(list(sizes)):
             index, places[key] = divmod(index, sizes[key])

@@ -150,7 +150,7 @@ class Folders:
         return any(stored.wandb.group == group and stored.is_from_first_release for stored in released)
 
     def trial(self, label: str, config: Config, row: RowLabel | None = None) -> Trial:
-        """A run of these settings whose code or data has changed since is kept, and the trial gets a new folder."""
+        """The trial of `config`. If the code or the data has changed since it ran, it gets a new folder."""
         config = self.as_begun(config)
         changes = {folder: outdated(config, folder, self.preflight) for folder in self.with_settings_of(config)}
         if current := [folder for folder, parts in changes.items() if not parts]:
@@ -204,7 +204,7 @@ def swept_keys(sweep: SweepFile, overrides: Settings) -> list[str]:
 
 
 def _points(sweep: SweepFile, overrides: Settings, folders: Folders, count: int | None) -> list[Settings]:
-    """A sweep that is under way keeps the grid that it began with."""
+    """The points that the search visits. A sweep that is under way keeps the grid that it began with."""
     free = {key: parameter for key, parameter in sweep.parameters.items() if key not in overrides}
     short = ", ".join(key for key, parameter in free.items() if parameter.grid_size() != parameter.grid_size(True))
     if sweep.header.method != "grid" or not short:
@@ -282,5 +282,5 @@ def study_trials(study: Study, overrides: Settings, out: Path, preflight: Prefli
 
 
 def unfinished(trials: Sequence[Trial]) -> list[Trial]:
-    """One for each folder that still has work."""
+    """One trial for each folder that still has work."""
     return list({trial.folder: trial for trial in trials if not finished_results(trial.folder)}.values())

@@ -173,7 +173,7 @@ def run_tuned_study(study: Study, overrides: Settings, place: Placement, count: 
     assert study.tune
     tuning = Tuning(study, study.tune.model_copy(update={"trials": count or study.tune.trials}), overrides, place)
     searches, metric = tuning.searches, study.tune.metric
-    trials, states = [trial for search in searches for trial in search.trials], {}
+    trials, ended = [trial for search in searches for trial in search.trials], []
     # Any point shows what the final runs would refuse, and about what they cost.
     likely = tuning.final_trials([(search.candidates[0][0] if search.candidates else {}, None) for search in searches])
     forecasts = runner.check_trials(likely, place.preflight)
@@ -189,15 +189,14 @@ def run_tuned_study(study: Study, overrides: Settings, place: Placement, count: 
     if trials and not place.preflight.dry_run:
         print("Tuning each row on validation images.", flush=True)
         with signals.catching():
-            states = runner.run_what_is_left(trials, apart, None) or {}
+            ended = runner.run_trials(trials, apart, None)
             if signals.stop_requested():
                 raise Interrupted(runner.STOPPED_MESSAGE)
-        runner.require_finished([trial for trial in trials if states.get(trial.folder) != "failed"], states)
+        runner.require_finished([(label, state) for label, state in ended if state != "failed"])
 
     winners = [search.winner(metric) for search in searches]
     _print_winners(searches, [winner for _, winner in winners], metric)
     if place.preflight.dry_run:
         runner.show(tuning.final_trials(winners), place)
         return
-    runner.run_trials(tuning.final_trials(winners), place, None)
-    runner.require_finished(trials, states)
+    runner.require_finished(ended + runner.run_trials(tuning.final_trials(winners), place, None))
