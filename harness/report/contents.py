@@ -102,9 +102,9 @@ def _one_run(group: Group, asked: Sequence[str]) -> Contents:
     if not run.complete:
         text += f" Unfinished: these figures cover {done} of its {run.results['tasks']} tasks."
     tiles = [(tables.title(name), f"{run.metrics[name]:z.2f}") for name in asked or TILES if name in run.metrics]
-    published = tables.beside_published([group])
+    beside = list(filter(None, [tables.winners([group]), tables.beside_published([group])]))
     sections = [
-        Section("", tiles=tiles, tables=[published] if published else []),
+        Section("", tiles=tiles, tables=beside),
         *_warnings([run]),
         Section("", charts=[*figures.accuracy([group]), *_details(run)]),
     ]

@@ -152,7 +152,8 @@ def time_per_phase(run: Run) -> Iterator[Chart]:
         unit, size = next((unit, size) for unit, size, least in TIME_UNITS if total > least)
         longest = sorted(seconds.items(), key=lambda item: -item[1])
         bars = [(f"{name}: {value / size:.1f} ({value / total:.0%})", value / size) for name, value in longest]
-        yield Bars("time", "Time per phase", f"{total / size:.1f} {unit.lower()} in all.", unit, "", bars)
+        caption = f"{total / size:.1f} {unit.lower()} in all."
+        yield Bars("time", "Time per phase", caption, unit, "", bars, measure="Time of a run that is scored")
 
 
 def lambda_maps(groups: Sequence[Group], metric: str) -> Iterator[Chart]:

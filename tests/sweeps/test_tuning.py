@@ -9,7 +9,7 @@ from launchers.sweeps import runner
 from sharding import open_dataset
 from sharding.errors import InputError
 from tests.cluster.slurm import two_node_cluster
-from tests.reports.material import markdown_tables, printed
+from tests.reports.material import Page, markdown_tables, printed
 from tests.support import TINY, cil, words
 from tests.sweeps.material import stand_in
 
@@ -149,4 +149,5 @@ def test_one_command_tunes_on_a_cluster_and_then_runs_the_winner(tmp_path):
     assert [results["evaluated_on"] for results in tuned.values()] == ["validation"] * 2
     [final] = [run.parent for run in out.glob("*/results.json")]
     assert tuned[0.02]["avg"] > tuned[1e-9]["avg"] and read_config(final).train.lr == 0.02
-    assert read_results(final)["evaluated_on"] == "test" and "train.lr=0.02" in (out / "report.html").read_text()
+    assert read_results(final)["evaluated_on"] == "test"
+    assert Page(out / "report.html").tables["Tuning"][0][1][1] == "train.lr=0.02"
