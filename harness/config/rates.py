@@ -6,8 +6,7 @@ from harness.config.files import Settings
 from harness.config.schema import Config, Schedule
 
 RATES = ("lr", "warmup_from", "final_lr")
-# Adam's rate as a share of SGD's. Pretrained weights are further slowed by `model.lr_factor`.
-SHARE_FOR_RANDOM_WEIGHTS, SHARE_FOR_PRETRAINED = 0.01, 0.1
+SHARE = 0.1  # of SGD's rate, for Adam
 
 
 def is_rate(key: str) -> bool:
@@ -26,7 +25,7 @@ def fine_tuning(recipe: Config) -> Settings:
         return {}
     schedules = {"train": recipe.train} | {f"stages.{name}": stage for name, stage in recipe.stages.items()}
     return {"train.optimizer": "adamw"} | {
-        f"{prefix}.{key}": _scaled(rate, SHARE_FOR_PRETRAINED)
+        f"{prefix}.{key}": _scaled(rate, SHARE)
         for prefix, schedule in schedules.items()
         for key in RATES
         if (rate := getattr(schedule, key)) and (prefix == "train" or key in schedule.model_fields_set)
@@ -37,8 +36,8 @@ def _factor(before: Schedule, after: Schedule, is_pretrained: bool) -> float:
     """Nothing is known of a user's own optimiser. On pretrained weights no rate rises, as that may ruin them."""
     change = tuple(schedule.elementwise_optimizer.replace("adamw", "adam") for schedule in (before, after))
     if change == ("sgd", "adam"):
-        return SHARE_FOR_PRETRAINED if is_pretrained else SHARE_FOR_RANDOM_WEIGHTS
-    return 1 / SHARE_FOR_RANDOM_WEIGHTS if change == ("adam", "sgd") and not is_pretrained else 1
+        return SHARE
+    return 1 / SHARE if change == ("adam", "sgd") and not is_pretrained else 1
 
 
 def converted_rates(before: Config, after: Config, chosen: Collection[str], is_pretrained: bool) -> Settings:

@@ -21,10 +21,10 @@ def rates(source, **keys):
     ("keys", "expected"),
     [
         ({}, [0.1, 0.05]),
-        ({"train.optimizer": "adam"}, [0.001, 0.0005]),
-        ({"train.optimizer": "adamw", "train.lr": 0.02}, [0.02, 0.0005]),
-        ({"stages.finetune.optimizer": "adamw"}, [0.1, 0.0005]),
-        ({"train.optimizer": "adamw", "stages.finetune.optimizer": "sgd"}, [0.001, 0.05]),
+        ({"train.optimizer": "adam"}, [0.01, 0.005]),
+        ({"train.optimizer": "adamw", "train.lr": 0.02}, [0.02, 0.005]),
+        ({"stages.finetune.optimizer": "adamw"}, [0.1, 0.005]),
+        ({"train.optimizer": "adamw", "stages.finetune.optimizer": "sgd"}, [0.01, 0.05]),
         ({"train.optimizer": "muon"}, [0.1, 0.05]),
         (PRETRAINED | {"train.optimizer": "adam"}, [0.01, 0.005]),
         (PRETRAINED | {"train.optimizer": "sgd"}, [0.01, 0.005]),
@@ -37,9 +37,9 @@ def test_a_recipes_rates_follow_the_optimiser(keys, expected):
 def test_a_files_rate_follows_only_if_the_file_names_its_optimiser(tmp_path):
     (tmp_path / "config.yaml").write_text(load_config("custom", {"method": "podnet", "train.lr": 0.2}).as_yaml())
     (tmp_path / "any.yaml").write_text("method: podnet\ntrain: {lr: 0.003}")
-    assert rates(tmp_path / "config.yaml", **{"train.optimizer": "adamw"}) == [0.002, 0.0005]
-    assert rates(tmp_path / "any.yaml", **{"train.optimizer": "adamw"}) == [0.003, 0.0005]
-    assert load_config("custom", {"method": "rpsnet", "train.optimizer": "sgd"}).train.lr == 0.1
+    assert rates(tmp_path / "config.yaml", **{"train.optimizer": "adamw"}) == [0.02, 0.005]
+    assert rates(tmp_path / "any.yaml", **{"train.optimizer": "adamw"}) == [0.003, 0.005]
+    assert load_config("custom", {"method": "rpsnet", "train.optimizer": "sgd"}).train.lr == 0.01
 
 
 @pytest.fixture
@@ -67,5 +67,5 @@ def test_a_releases_run_goes_on_at_the_rate_that_it_began_with(foster):
         released = today.model_copy(update={"kept_rules": ["scored-copies"]})
         assert differences(released, as_started(load_config(source, keys), released)) == {}
         assert "train.lr" in differences(today, as_started(load_config(source, keys), today))
-        asked = load_config(source, keys | {"train.lr": 0.001})
-        assert differences(released, as_started(asked, released)) == {"train.lr": (0.1, 0.001)}
+        asked = load_config(source, keys | {"train.lr": 0.01})
+        assert differences(released, as_started(asked, released)) == {"train.lr": (0.1, 0.01)}
