@@ -32,9 +32,6 @@ def exit_status(command: Callable[[], object]) -> int:
         status = REFUSED if isinstance(error, InputError) else FAILED
         line = "" if failing_line(error) in str(error) else failing_line(error)
         return _report(status, f"error: {error}{line}", shared=getattr(error, "on_every_rank", False))
-    except BrokenPipeError:  # as in `cil list | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return FAILED
     except PermissionError as error:
         return _report(REFUSED, f"error: Cannot use {error.filename}: {error.strerror}.", shared=False)
     except Exception as error:
