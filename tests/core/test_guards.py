@@ -179,4 +179,4 @@ def test_a_contrastive_loss_at_its_chance_value_gets_a_warning(tmp_path):
     settings = TINY | {"protocol.classes": 2, "train.epochs": 10}
     stuck = cil("demo", "--out", tmp_path / "stuck", *words(settings), "method.temperature=1000")
     assert stuck.stderr.count("warning: Stage train of task 1 ended with cec stuck at its chance value") == 1
-    assert "warning" not in cil("demo", "--out", tmp_path / "fine", *words(settings)).stderr
+    assert run_tiny(tmp_path / "fine", settings)["warnings"] == []

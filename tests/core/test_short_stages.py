@@ -121,5 +121,6 @@ def test_a_stage_at_chance_is_named_in_the_output_the_results_the_status_and_the
     assert warning in cil("status", tmp_path / "short").stdout
     assert warning in (tmp_path / "short" / "report.html").read_text()
 
-    assert "warning" not in cil("demo", *words(settings), "method.delta=1", "--out", tmp_path / "floored").stderr
+    cil("demo", *words(settings), "method.delta=1", "--out", tmp_path / "floored")
+    assert read_results(tmp_path / "floored")["warnings"] == []
     assert read_results(tmp_path / "floored")["last"] > read_results(tmp_path / "short")["last"] + 10
