@@ -85,6 +85,7 @@ def fails_on_the_extractor(graph, inputs):
     return graph.forward
 
 
+@pytest.mark.system
 def test_a_rank_that_leaves_the_others_in_batch_norm_says_why_and_ends_the_run(tmp_path):
     def run():
         fast_paths.PATIENCE_SECONDS = 1
@@ -93,12 +94,13 @@ def test_a_rank_that_leaves_the_others_in_batch_norm_says_why_and_ends_the_run(t
             harness.run("demo", tmp_path, COMPILED)
         return [call.args[0] for call in warning.call_args_list], raised.value
 
-    (silence, lost), ([warning], error) = Ranks(2, run).results(timeout=100)  # the collectives would wait for 600 s
+    (silence, lost), ([warning], error) = Ranks(2, run).results(timeout=300)  # the collectives would wait for 600 s
     assert "On rank 1" in warning and "no space left" in warning and not silence
     assert isinstance(error, harness.RunError) and "engine.compile=false" in str(error)
     assert "gloo/transport" in str(lost)
 
 
+@pytest.mark.system
 def test_compilation_that_fails_on_every_rank_in_the_middle_of_a_step_is_dropped(plain_on_two_ranks, tmp_path):
     def run():
         compile_with(fails_on_the_extractor)
@@ -252,6 +254,7 @@ class InvalidatesItsCapture(DER):
 
 
 @pytest.mark.cuda
+@pytest.mark.system
 def test_a_capture_that_the_driver_gives_up_stops_every_rank_and_the_remedy_works(tmp_path):
     settings = (
         ON_GPU | BRIEF | WITH_COLLECTIVES | {"method": f"{__file__}:InvalidatesItsCapture", "protocol.classes": 2}

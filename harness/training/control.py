@@ -1,3 +1,0 @@
-"""Moved to `distributed`."""
-
-from harness.training.distributed import Control as Control
