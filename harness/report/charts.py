@@ -24,6 +24,7 @@ MARKERS = "o^sDvP"
 LINE_STYLES: dict[str, dict[str, Any]] = {
     "marked": {},
     "plain": {"marker": "", "linewidth": 1.1},  # for many points
+    "measured": {"markersize": 5},  # at places that are not counts
     "scattered": {"linestyle": ""},
 }
 STYLE: dict[Any, Any] = {
@@ -148,7 +149,9 @@ class Lines(Chart):
             axes.set(xticks=[], yticks=[])
             return
         places = sorted({x for series in self.series for x in series.x})
-        if self.style == "marked" and len(places) <= 12:
+        if self.style == "measured":
+            axes.set_xscale("log" if places[-1] > 30 * places[0] > 0 else "linear")
+        elif self.style == "marked" and len(places) <= 12:
             axes.set_xticks(places)
         else:
             axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
@@ -255,7 +258,7 @@ class Panels(Lines):
             axes = figure.add_axes(place, sharex=first, sharey=first)
             axes.add_collection(LineCollection(background, colors="#d9d9d9", linewidths=0.6, zorder=1))
             replace(self, series=own).draw(axes)
-            if len(axes.get_xticks()) > 6:  # too many for half the width
+            if len(axes.get_xticks()) > 6 and self.style != "measured":  # too many for half the width
                 axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
             axes.set(xlabel=self.x_label, ylabel="" if column else self.y_label)
             axes.tick_params(labelleft=not column)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from harness.report import figures, tables
+from harness.report import figures, price, tables
 from harness.report.charts import Chart
 from harness.report.formats import Table
 from harness.report.groups import (
@@ -22,7 +22,7 @@ from sharding.errors import InputError, suggestion
 
 MOST_DETAILED_RUNS = 8
 EVALUATION_TILES = {"Top-1": "accuracy", "Top-5": "accuracy_top5", "Nearest exemplar mean": "nearest_mean_accuracy"}
-TILES = ("avg", "last", "forgetting", "bwt", "fwt", "params_millions", "minutes")
+TILES = ("avg", "last", "forgetting", "bwt", "fwt", "params_millions", "memory_mb", "tflop", "minutes")
 
 
 @dataclass(frozen=True)
@@ -126,14 +126,14 @@ def _ordered(groups: Sequence[Group], choices: Choices, otherwise: str | None) -
 
 
 def _protocol(groups: list[Group], prefix: str, reference: Group | None, choices: Choices) -> Iterator[Section]:
-    metrics, first = choices.metrics or tables.LEADERBOARD, groups[0].first
+    metrics, first = choices.metrics or (*tables.LEADERBOARD, *price.differing(groups)), groups[0].first
     groups = _ordered(groups, choices, None if choices.rows or choices.columns else metrics[0])
     found: list[Table | None] = [tables.summary(groups, metrics)]
     if choices.reference is not None:
         found.append(differences(groups, reference, choices.reference, choices.metrics))
-    found += [tables.winners(groups), tables.beside_published(groups)]
+    found += [*price.areas(groups), tables.winners(groups), tables.beside_published(groups)]
     charts = [*figures.accuracy(groups), *figures.final_task_accuracy(groups), *figures.lambda_maps(groups, metrics[0])]
-    charts += figures.compared_analyses(groups)
+    charts += [*price.charts(groups, metrics[0]), *figures.compared_analyses(groups)]
     subject, main = f"{first.config.preset}, {first.split} accuracy", list(filter(None, found))
     yield Section(subject, prefix, _described(first), subject, tables=main, charts=charts, split=first.split)
     appendix = [tables.more_metrics(groups, metrics), tables.run_list(groups)]
@@ -145,7 +145,10 @@ def _pivots(groups: list[Group], choices: Choices) -> Iterator[Section]:
     for members in splits:
         split, rows, columns = members[0].first.split, choices.rows, choices.columns
         name_rows(members, rows, columns, pivot=True)
-        table = tables.pivot(_ordered(members, choices, None), rows, columns, choices.metrics or ("avg", "last"))
+        by_column = grouped(members, lambda group: values_of(group.first, choices.columns))
+        prices = [name for name in price.AXES if any(name in price.differing(column) for column in by_column)]
+        metrics = choices.metrics or ("avg", "last", *prices)
+        table = tables.pivot(_ordered(members, choices, None), rows, columns, metrics)
         subject = f"{split.capitalize()} accuracy"
         yield Section(subject, f"{split}-" if len(splits) > 1 else "", subject=subject, tables=[table], split=split)
 

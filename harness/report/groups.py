@@ -65,7 +65,7 @@ class Group:
 
 
 def digits_of(metric: str) -> int:
-    return {"minutes": 1, "token_min_distance": 4, "token_max_distance": 4}.get(metric, 2)
+    return {"exemplars": 0, "minutes": 1, "token_min_distance": 4, "token_max_distance": 4}.get(metric, 2)
 
 
 def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:

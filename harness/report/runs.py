@@ -98,6 +98,8 @@ class Run:
         """Every single figure of the run, by the name that `--metrics` takes."""
         results, representation = self.results, self.analysis.get("representation", {})
         found = {name: results[name] for name in HEADLINE} | {"minutes": sum(results["seconds"].values()) / 60}
+        found["final_params_millions"] = results["step_parameters"][-1] / 1e6 if results["step_parameters"] else None
+        found |= {name: results.get(name) for name in ("exemplars", "memory_mb", "memory_mb_backbones", "tflop")}
         for name, steps in results["other_step_accuracy"].items():
             found |= {f"avg_{name}": fmean(steps), f"last_{name}": steps[-1]}
         found |= results["measurements"][-1] if results["measurements"] else {}

@@ -35,13 +35,19 @@ TITLES = {
     "forgetting": "Forgetting",
     "bwt": "BWT",
     "fwt": "FWT",
-    "params_millions": "Parameters (M)",
+    "params_millions": "Mean parameters (M)",
+    "final_params_millions": "Final parameters (M)",
+    "exemplars": "Exemplars",
+    "memory_mb": "Memory (MB)",
+    "memory_mb_backbones": "Backbones and exemplars (MB)",
+    "tflop": "Arithmetic (TFLOP)",
     "minutes": "Minutes",
     "bwt_representation": "BWT, representation",
     "fwt_representation": "FWT, representation",
 }
 LEADERBOARD = ("avg", "last", "forgetting", "params_millions", "minutes")
-LOWER_IS_BETTER = ("forgetting", "params_millions", "minutes")
+COSTS = ("params_millions", "final_params_millions", "exemplars", "memory_mb", "memory_mb_backbones", "tflop")
+LOWER_IS_BETTER = ("forgetting", "minutes", *COSTS)
 TOP_1 = "Top-1 accuracy (%)"
 SPREAD = "Mean ± sample standard deviation over the finished runs, which differ only in class order and seed."
 DIFFERENCES = ("avg", "last")
@@ -68,7 +74,8 @@ def _cell(group: Group, metric: str) -> Mean | None:
     mean = group.mean(metric)
     if mean is None or mean.runs < len(group.counted):
         return None
-    return Mean(mean.value, digits=mean.digits) if metric == "params_millions" else mean
+    is_fixed = metric in COSTS and round(mean.deviation or 0, mean.digits) == 0
+    return replace(mean, deviation=None) if is_fixed else mean
 
 
 def _mark_best(rows: list[list[Cell]], column: int, metric: str) -> None:

@@ -52,6 +52,7 @@ class Axes(BaseModel):
     presets: Values = []
     orders: Values = []
     seeds: Values = []
+    over: dict[str, Values] = {}  # other config keys, such as a budget. Each value is an experiment of its own
 
 
 class Row(Axes):
@@ -80,6 +81,7 @@ class StudyRun(NamedTuple):
     label: str  # of its row
     config: Config
     settings: Settings  # that the config was loaded from
+    over: tuple[str, ...] = ()  # the keys of its row's `over`
 
 
 class Study(Axes):
@@ -99,8 +101,8 @@ class Study(Axes):
             raise InputError(f"The study {self.name} has more than {MAX_RUNS:,} runs. Split it into several.")
         found: dict[tuple[str, str], StudyRun] = {}
         for label, settings in points:
-            config = self.config(label, settings)
-            found.setdefault((label, config.model_dump_json()), StudyRun(label, config, settings))
+            config, over = self.config(label, settings), tuple(dotted(self.rows[label].over or self.over))
+            found.setdefault((label, config.model_dump_json()), StudyRun(label, config, settings, over))
         return list(found.values())
 
     def config(self, label: str, settings: Settings) -> Config:
@@ -118,6 +120,7 @@ class Study(Axes):
                 continue
             axes = row.presets or self.presets, row.orders or self.orders, row.seeds or self.seeds
             given = {key: values for key, values in zip(REPEATS, axes, strict=True) if values}
+            given |= {key: values for key, values in dotted(row.over or self.over).items() if values}
             for values in product(*given.values()):
                 point = dict(zip(given, values, strict=True))
                 yield label, dotted(self.settings, point, row.model_extra or {}, overrides)

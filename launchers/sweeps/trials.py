@@ -263,12 +263,12 @@ def example_trial(sweep: SweepFile, overrides: Settings, out: Path, preflight: P
 
 
 def run_labels(runs: Sequence[StudyRun]) -> list[str]:
-    """For each run of a study, its row's label with whichever of preset, class order and seed vary."""
+    """For each run of a study, its row's label with its values of `over`, and the repeats that vary."""
     points = [
         flatten(run.config.as_dict()) | {"preset": Path(run.settings.get("preset", "custom")).name} for run in runs
     ]
     keys = _varying([{key: point[key] for key in REPEATS} for point in points])
-    labels = (f"{run.label} {_label(point, keys)}" for run, point in zip(runs, points, strict=True))
+    labels = (f"{run.label} {_label(point, [*run.over, *keys])}" for run, point in zip(runs, points, strict=True))
     return [label.replace("protocol.", "").strip() for label in labels]
 
 

@@ -32,7 +32,7 @@ DRAWS_PER_TRIAL = 100  # after so many draws that only repeat earlier ones, a se
 
 @dataclass
 class Search:
-    """The tuning of one row on one preset."""
+    """The tuning of one row, on one preset and at one value of each key of `over`."""
 
     runs: list[StudyRun]  # the final ones, before tuning
     candidates: list[tuple[Settings, list[Trial]]]  # each point that is tried, with its repeats; none without a space
@@ -60,12 +60,16 @@ def _described(point: Settings) -> str:
     return " ".join(f"{key}={value}" for key, value in point.items())
 
 
+def _row_name(run: StudyRun) -> str:
+    return f"{run.label} {_described({key: run.settings.get(key) for key in run.over})}".strip()
+
+
 def _points(study: Study, tune: Tune, label: str, overrides: Settings) -> list[Settings]:
     """Different draws from a row's search space. Rows get the same draws of a key, and more trials extend the list."""
     row, source = study.rows[label], f"The search of the study {study.name}"
     shared = read_parameters(tune.search, source) if tune.search else {}
     own = read_parameters(row.search, f"{source}, row {label!r}") if row.search else {}
-    fixed = dotted(row.model_extra or {})
+    fixed = dotted(row.model_extra or {}, row.over or study.over)
     space = {key: values for key, values in shared.items() if key not in fixed} | own
     space = {key: values for key, values in space.items() if key not in overrides}
     points: dict[str, Settings] = {}
@@ -107,7 +111,7 @@ class Tuning:
         self.overrides = {"wandb.group": study.name} | overrides
         by_preset: dict[tuple[str, object], list[StudyRun]] = {}
         for run in study.runs(self.overrides):
-            by_preset.setdefault((run.label, run.settings.get("preset")), []).append(run)
+            by_preset.setdefault((_row_name(run), run.settings.get("preset")), []).append(run)
         most = len(by_preset) * tune.trials * max(1, len(tune.orders)) * max(1, len(tune.seeds))
         if most > MAX_RUNS:
             raise InputError(f"The study {study.name} has {most:,} tuning trials, and takes {MAX_RUNS:,}. Try fewer.")
@@ -124,7 +128,9 @@ class Tuning:
 
     def _trial(self, run: StudyRun, values: Settings) -> Trial:
         config = self._config(run, values, for_tuning=True)
-        return self.folders.trial(f"{run.label} {_described(values)}", config, RowLabel(self.study.name, run.label))
+        return self.folders.trial(
+            f"{_row_name(run)} {_described(values)}", config, RowLabel(self.study.name, run.label)
+        )
 
     def _config(self, run: StudyRun, values: Settings, for_tuning: bool) -> Config:
         """The config of a tuning trial or of a final run. Only the former holds out validation images."""
@@ -151,7 +157,7 @@ class Tuning:
 def _print_winners(searches: Sequence[Search], winners: Sequence[Winner | None], metric: str) -> None:
     rows = [
         [
-            search.runs[0].label,
+            _row_name(search.runs[0]),
             search.runs[0].config.preset,
             won.values,
             f"{won.score:.2f}",

@@ -48,7 +48,7 @@ def test_a_mean_holds_only_finished_repeats_of_one_experiment(tmp_path):
 
     page = Page(write_report([tmp_path], tmp_path / "report.html"))
     mini, validation, other = page.tables["Summary"]
-    assert mini[0] == ["Experiment", "Avg", "Last", "Forgetting", "Parameters (M)", "Minutes", "Runs"]
+    assert mini[0] == ["Experiment", "Avg", "Last", "Forgetting", "Mean parameters (M)", "Minutes", "Runs"]
     assert [(row[2], row[6]) for row in mini[1:]] == [
         ("54.00 ± 4.00", "3"),
         ("4.00", "1"),

@@ -27,7 +27,7 @@ def study(tmp_path, text):
 
 
 def test_rows_repeat_over_orders_and_seeds(tmp_path):
-    runs = [(label, c.protocol.order, c.seed, c.protocol.memory) for label, c, _ in study(tmp_path, STUDY).runs()]
+    runs = [(label, c.protocol.order, c.seed, c.protocol.memory) for label, c, *_ in study(tmp_path, STUDY).runs()]
     plain = [("plain", order, seed, 100) for order in ("der-1", "der-2") for seed in (1, 2)]
     assert runs == [*plain, ("small", "der-1", 7, None), ("small", "der-2", 7, None)]
 
@@ -71,12 +71,12 @@ def test_every_shipped_study_resolves():
     assert [sizes[f"table{number}"] for number in range(1, 14)] == [29, 111, 4, 9, 12, 7, 5, 3, 4, 3, 4, 2, 3]
     assert (sizes["mini-evidence"], sizes["mini-view-bank"], sizes["pycil-split"]) == (15, 9, 39)
     boards = [*load_study("mini-leaderboard").runs(), *load_study("mini-pretrained").runs()]
-    assert sorted(["der-fast", *(c.method.name for _, c, _ in boards)]) == sorted(shipped_names("methods"))
+    assert sorted(["der-fast", *(c.method.name for _, c, *_ in boards)]) == sorted(shipped_names("methods"))
 
 
 @pytest.mark.parametrize(("name", "runs"), [("same-views", 9), ("same-views-imagenet", 3)])
 def test_der_is_given_tagfexs_own_views(name, runs):
-    configs = [config for label, config, _ in load_study(name).runs() if "plain" not in label]
+    configs = [config for label, config, *_ in load_study(name).runs() if "plain" not in label]
     own = load_config(configs[0].preset, {"method": "tagfex"}).augment
     assert [config.augment for config in configs] == [own] * runs
     views = {c.method.name: c.method.ce_views for c in configs if c.method.name != "tagfex"}
