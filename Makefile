@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-TEST := $(BIN)/pytest -n 2 --dist worksteal
+TEST := $(BIN)/pytest --dist worksteal
 
 # With this set, each process that a test starts would compile the source again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -11,11 +11,12 @@ demo: .venv/installed
 	$(BIN)/cil demo
 
 test: .venv/installed
-	$(TEST) -m "not system"
+	$(TEST) -n 2 -m "not system"
 
 # The other tests: slower ones, and those that need the Hub, SLURM, network namespaces or Chromium. `.ci/run` sets those up.
+# Many of them wait for a scheduler or a server, so a third worker keeps two cores busy.
 test-system: .venv/installed
-	$(TEST) -m system
+	$(TEST) -n 3 -m system
 
 test-all: test test-system
 

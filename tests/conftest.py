@@ -64,7 +64,10 @@ def _cpu_seconds():
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
-    """Keeps each test's CPU time, with its ranks' and its fixtures', in .pytest_cache/d/costs/."""
+    """Keeps each test's CPU time, with its ranks' and its fixtures', in .pytest_cache/d/costs/.
+
+    It misses processes that have lost their parent, such as SLURM's jobs.
+    """
     before = _cpu_seconds()
     yield
     if cache := getattr(item.config, "cache", None):

@@ -15,7 +15,7 @@ import sys
 import traceback
 from pathlib import Path
 
-from launchers.processes.ranks import cil_command
+import launchers
 
 SPARES = 6  # any further process is a new Python
 
@@ -46,9 +46,13 @@ def _wait_for_a_command(connection, main):
             os._exit(status)
 
 
-def keep_spares(main):
-    """From now on, where this process would start `cil`, a spare calls `main(arguments, environment, directory)`."""
-    spares, execute, start = [], subprocess.Popen._execute_child, cil_command([])
+def keep_spares(arguments, main):
+    """Where the command with these `arguments` would start `cil`, a spare calls `main(its arguments, env, cwd)`."""
+    words = {argument.partition("=")[0] for argument in arguments}
+    if not words & {"sweep", "--nproc"} or "--dry-run" in words:
+        return
+    spares, execute = [], subprocess.Popen._execute_child
+    start = [sys.executable, "-P", str(Path(launchers.__file__).with_name("__main__.py"))]
     for _ in range(SPARES):
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         spares.append((os.fork(), ours))

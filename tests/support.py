@@ -210,9 +210,7 @@ def _main(arguments, environment, directory, folder=None):
     for number, name in (1, "stdout"), (2, "stderr"):
         if folder:
             os.dup2(os.open(Path(folder, name), os.O_WRONLY | os.O_CREAT), number)
-    words = {argument.partition("=")[0] for argument in arguments}
-    if words & {"sweep", "--nproc"} and "--dry-run" not in words:
-        keep_spares(_become_cil)
+    keep_spares(arguments, _become_cil)
     _become_cil(arguments, environment, directory)
 
 

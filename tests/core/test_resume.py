@@ -97,7 +97,10 @@ def test_sigkill_in_every_phase_changes_no_bit(uninterrupted, tmp_path, ranks):
     assert len(list(out.rglob("*"))) == len(list(uninterrupted(ranks).rglob("*")))
 
 
-@pytest.mark.parametrize("extra", [{}, {"engine.zero_stage": 2}, {"train.precision": "fp16", "engine.zero_stage": 1}])
+WITH_ZERO = {"engine.zero_stage": 2}, {"train.precision": "fp16", "engine.zero_stage": 1}
+
+
+@pytest.mark.parametrize("extra", [{}, *(pytest.param(extra, marks=pytest.mark.system) for extra in WITH_ZERO)])
 def test_a_stop_at_every_step_and_phase_changes_no_bit(tmp_path, extra):
     config = load_config("demo", SETTINGS | {"protocol.classes": 4, "stages.balance.epochs": 2} | extra)
 

@@ -76,7 +76,10 @@ def single_process():
     return on_ranks(1, every_batch, 0)[0]
 
 
-@pytest.mark.parametrize(("ranks", "zero_stage"), [(2, 0), (3, 0), (3, 1), (2, 2), (3, 2)])
+@pytest.mark.parametrize(
+    ("ranks", "zero_stage"),
+    [(3, 0), (2, 2), *(pytest.param(*case, marks=pytest.mark.system) for case in [(2, 0), (3, 1), (3, 2)])],
+)
 def test_losses_gradients_and_statistics_equal_the_single_process_ones(single_process, ranks, zero_stage):
     for found in on_ranks(ranks, every_batch, zero_stage):
         torch.testing.assert_close(found, single_process, atol=1e-5, rtol=1e-5)

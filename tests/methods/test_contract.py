@@ -27,7 +27,7 @@ from tests.support import assert_same_run, logged, on_shared_ranks, run_interrup
 SMALL = OWN_RATE | {"data.train_per_class": 6, "protocol.memory": 12, "train.epochs": 1, "train.batch_size": 7}
 SMALL |= {"train.drop_last": False}
 # The others are left to `make test-system`.
-QUICK = ("der-contrastive", "der-fast", "icarl", "ease-contrastive", "CentreLoss")
+QUICK = ("der-contrastive", "icarl", "CentreLoss")
 EXAMPLES = Path(__file__).parents[2] / "examples"
 USERS_OWN = {
     f"{EXAMPLES}/centre_loss.py:CentreLoss": {"method.centre_weight": 0.5},
