@@ -42,7 +42,7 @@ def confusion_figures(steps: Sequence[Counts]) -> dict[str, Any]:
 
 @torch.no_grad()
 def survey_features(
-    executor: Executor, method: Method, modules: int
+    executor: Executor, method: Method, widths: list[int]
 ) -> tuple[dict[str, list[list[float]]], dict[int, NDArray[np.float32]]]:
     """The mean norms [module, task] before and after adjustment, and the features of some images by sample id."""
     model, benchmark, tasks = method.model, executor.benchmark, method.task.index + 1
@@ -50,14 +50,15 @@ def survey_features(
     classes = np.linspace(0, method.task.seen_classes - 1, TSNE_CLASSES).round()
     wanted = first_of_each_class(ids[np.isin(labels[ids], classes)], labels, TSNE_IMAGES)
     names = ["before", "after"] if getattr(model, "alpha", None) is not None else ["before"]
-    sums = torch.zeros(len(names), modules, tasks, dtype=torch.float64)
+    sums = torch.zeros(len(names), len(widths), tasks, dtype=torch.float64)
     sample: dict[int, NDArray[np.float32]] = {}
     for task, chunk, images, frozen in executor.inference.held_out(method):
         with executor.runtime.autocast():
             versions = [model.features(images, frozen).float()]
         if "after" in names:
             versions.append(model.adjust(versions[0]))  # type: ignore[operator]
-        sums[:, :, task] += torch.stack(versions).unflatten(2, (modules, -1)).norm(dim=3).sum(1).cpu()
+        blocks = torch.stack(versions).split(widths, dim=2)
+        sums[:, :, task] += torch.stack([block.norm(dim=2) for block in blocks], dim=2).sum(1).cpu()
         kept = np.isin(chunk, wanted)
         sample |= dict(zip(chunk[kept].tolist(), versions[-1].cpu().numpy()[kept], strict=True))
     means = _summed(executor, sums) / [len(images) for images in benchmark.held_out[:tasks]]

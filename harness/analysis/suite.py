@@ -95,9 +95,16 @@ class Analysis:
         name = f"refit, task {task.index}, {self.epochs} epochs"
         return self._once(name, task, lambda: self._fit(probe, probe.stage(samples, self.epochs), name))
 
-    def _plasticity(self, method: Method, width: int, task: Task) -> float:
-        modules, dim = self._modules(method, width), width // len(self.tasks)
-        block = slice(task.index * dim, (task.index + 1) * dim)
+    def _task_widths(self, method: Method, width: int) -> list[int] | None:
+        """How many of the features come from each task's module; None unless there is one module for each task."""
+        model, tasks = method.model, len(self.tasks)
+        frozen = [getattr(part, "dim", 0) for part in model.frozen_extractors()]
+        readings = getattr(model, "widths", []), frozen, [getattr(model, "dim", 0)] * tasks
+        return next((widths for widths in readings if len(widths) == tasks and sum(widths) == width), None)
+
+    def _plasticity(self, method: Method, widths: list[int], task: Task) -> float:
+        modules, dim, start = self._modules(method, sum(widths)), widths[task.index], sum(widths[: task.index])
+        block = slice(start, start + dim)
         module = modules[task.index] if len(modules) == len(self.tasks) else Features(method.model, block)
         probe = Probe(self.executor.config, task, [module], dim, range(task.old_classes, task.seen_classes))
         stage = probe.stage(self.executor.benchmark.train[task.index], self.epochs)
@@ -117,11 +124,11 @@ class Analysis:
 
     def _of_features(self, method: Method, width: int) -> dict[str, Any]:
         executor, found = self.executor, dict[str, Any]()
-        per_task = width == getattr(method.model, "dim", 0) * len(self.tasks)
-        norms, sample = observations.survey_features(executor, method, len(self.tasks) if per_task else 1)
-        if per_task:
+        widths = self._task_widths(method, width)
+        norms, sample = observations.survey_features(executor, method, widths or [width])
+        if widths:
             found["feature_norms"] = norms
-            found["plasticity"] = [self._plasticity(method, width, task) for task in self.tasks]
+            found["plasticity"] = [self._plasticity(method, widths, task) for task in self.tasks]
         else:
             self.skipped |= dict.fromkeys(ON_FEATURES[:2], "This method does not keep one module for each task.")
         if len(sample) < 4 or width < 2 or not np.ptp(np.stack(list(sample.values())), axis=0).any():

@@ -14,6 +14,7 @@ from harness.models.backbones import build_extractor
 from harness.models.expandable import ExpandableNetwork
 from harness.models.linear import align_weights, fresh_linear, grown_linear
 from harness.models.network import freeze, reset_linear
+from sharding.errors import InputError
 
 
 class DERSettings(ExpansionSettings):
@@ -54,9 +55,18 @@ class DER(Expansion):
     def auxiliary_head(self, dim: int, outputs: int) -> nn.Module:
         return fresh_linear(dim, outputs)
 
+    def add_extractor(self, task: Task) -> None:
+        """From the second task on. Override this to add another network than a copy of the last."""
+        self.model.add_extractor()
+
     def expand(self, task: Task) -> None:
         if task.index:
-            self.model.add_extractor()
+            self.add_extractor(task)
+        if self.settings.lambda2 and len(set(self.model.widths)) > 1:
+            raise InputError(
+                f"CFC has one projector for all extractors, and these differ in width: {self.model.widths}. "
+                "Set method.lambda2=0, or give them one width."
+            )
         self.model.classifier = self.classifier(task)
         if self.settings.feature_adjustment:
             self.model.alpha = nn.Parameter(torch.ones(task.index + 1))

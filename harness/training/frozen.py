@@ -85,7 +85,9 @@ def _streams(modules: Sequence[nn.Module]) -> Forward:
 
 
 def _grouped(modules: Sequence[nn.Module]) -> Forward:
-    """All extractors as one network of grouped convolutions."""
+    """All extractors as one network of grouped convolutions, or one after another if they differ."""
+    if len({tuple((name, own.shape) for name, own in module.named_parameters()) for module in modules}) > 1:
+        return _loop(modules)
     state = torch.func.stack_module_state(list(modules))
     dtype = next(modules[0].parameters()).dtype
 

@@ -34,6 +34,7 @@ USERS_OWN = {
     f"{EXAMPLES}/anchored.py:Anchored": {"model.backbone": f"{EXAMPLES}/anchored.py:small_net"},
     f"{EXAMPLES}/dark_replay.py:DarkReplay": {},
     f"{EXAMPLES}/cutmix.py:CutMix": {},
+    f"{EXAMPLES}/narrow.py:Narrow": {"method.later_width": 3, "method.feature_adjustment": True},
 }
 
 
