@@ -5,6 +5,10 @@ rows:
   finetune: {method: finetune}
   lwf: {method: lwf}
   ewc: {method: ewc}
+  fecam: {method: fecam}
+  fetril: {method: fetril}
+  acil: {method: acil}
+  pass: {method: pass}
   replay: {method: replay}
   icarl: {method: icarl}
   bic: {method: bic}

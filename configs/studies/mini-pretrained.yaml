@@ -9,6 +9,7 @@ rows:
   simplecil: {method: simplecil}
   ranpac: {method: ranpac}
   aper: {method: aper}
+  fecam-pilot: {method: fecam-pilot}
   ease: {method: ease}
   ease-contrastive: {method: ease-contrastive}
   l2p: {method: l2p}

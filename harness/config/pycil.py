@@ -21,6 +21,7 @@ from sharding.errors import InputError, some
 
 METHODS = {name: name for name in ("finetune", "replay", "icarl", "bic", "wa", "podnet", "foster")}
 METHODS |= {name: name for name in ("lwf", "ewc", "memo", "tagfex")} | {"der": "der-pycil", "beefiso": "beef"}
+METHODS |= {name: name for name in ("fetril", "acil", "pass", "fecam")}  # FeCAM's authors keep PyCIL's format
 DATASETS: dict[str, Settings] = {
     "cifar10": {"preset": "custom", "augment.mean": [0.4914, 0.4822, 0.4465], "augment.std": [0.2023, 0.1994, 0.201]},
     "cifar100": {"preset": "cifar100-b0-10"},
@@ -30,6 +31,7 @@ DATASETS: dict[str, Settings] = {
 DOWNLOADS = {"cifar10": "data/cifar-10-batches-py", "cifar100": "data/cifar-100-python"}  # where PyCIL keeps them
 # By the classes of the first task and of each later one.
 CIFAR100_PRESETS = {(20, 20): "b0-5", (5, 5): "b0-20", (50, 25): "b50-2"}
+MOST_MILESTONES = 1000
 BACKBONES = {"resnet32": "resnet32", "resnet18": "resnet", "resnet34": "resnet34", "resnet50": "resnet50"}
 # PyCIL's other methods keep their schedules in their source, and ignore such keys in the file.
 _SCHEDULE = {
@@ -44,7 +46,29 @@ _MILESTONES = {
     **{"weight_decay": "train.weight_decay", "batch_size": "train.batch_size"},
     **{"init_lr_decay": "stages.first.milestone_factor", "lrate_decay": "train.milestone_factor"},
 }
+_FIRST_TASK = {"init_epochs": "train.epochs", "init_lr": "train.lr", "init_weight_decay": "train.weight_decay"}
 METHOD_KEYS = {
+    "fecam": {
+        **_FIRST_TASK,
+        **{"batch_size": "train.batch_size", "num_workers": "data.workers"},
+        **{"beta": "method.power", "alpha1": "method.diagonal", "alpha2": "method.off_diagonal"},
+    },
+    "fetril": {
+        **_FIRST_TASK,
+        **{"batch_size": "train.batch_size", "num_workers": "data.workers", "epochs": "method.head_epochs"},
+        **{"lr": "method.head_lr", "weight_decay": "method.head_weight_decay"},
+    },
+    "acil": {
+        **_FIRST_TASK,
+        **{"init_batch_size": "train.batch_size", "num_workers": "data.workers", "warmup": "train.warmup"},
+        **{"milestones": "train.milestones", "decay": "train.milestone_factor"},
+        **{"buffer_size": "method.features", "gamma": "method.penalty"},
+    },
+    "pass": {
+        **{key: f"train.{key}" for key in ("epochs", "lr", "batch_size", "weight_decay")},
+        **{"gamma": "train.milestone_factor", "num_workers": "data.workers", "temp": "method.temperature"},
+        **{"lambda_fkd": "method.drift_weight", "lambda_proto": "method.means_weight"},
+    },
     "foster": _SCHEDULE
     | {"boosting_epochs": "train.epochs", "compression_epochs": "stages.compress.epochs"}
     | {"beta1": "method.beta1", "beta2": "method.beta2"},
@@ -66,13 +90,19 @@ BUILT_IN: dict[str, Settings] = {
     "beef": {"T": 2, "is_compress": False, "reduce_batch_size": False},
     "memo": {"train_adaptive": False, "debug": False, "skip": False, "scheduler": "steplr", "t_max": None},
     "tagfex": {"kd_temp": 2, "aug": 2},
+    "fecam": {"T": 2, "ncm": False, "diagonal": False}
+    | dict.fromkeys(("tukey", "per_class", "full_cov", "shrink", "norm_cov"), True),
+    "fetril": {"T": 2},
+    "pass": {"T": 2},
+    "acil": {"type": "MultiStep", "inplace_repeat": 1},
 }
 REASONS = {"prefix": "--out names the run", "device": "--nproc sets the number of GPUs"}
 REASONS |= {"ta_convnet_type": "PyCIL does not read it either", "infonce_kd_temp": "method.temperature serves for both"}
+REASONS |= {"IL_batch_size": "the solution does not depend on it"}
 
 PILOT_METHODS = {name: name for name in ("simplecil", "ranpac", "ease", "l2p", "dualprompt", "finetune", "icarl")}
 PILOT_METHODS |= {"foster": "foster", "memo": "memo", "der": "der-pycil"}
-PILOT_METHODS |= {"aper_adapter": "aper", "coda_prompt": "coda-prompt"}
+PILOT_METHODS |= {"aper_adapter": "aper", "coda_prompt": "coda-prompt", "fecam": "fecam-pilot"}
 PILOT_DATASETS = {  # our preset, and where PILOT keeps the data
     "cifar224": ("cifar100-pretrained", "data/cifar-100-python"),
     "imagenetr": ("imagenet-r-pretrained", "data/imagenet-r"),
@@ -92,7 +122,7 @@ PILOT_KEYS = {
     **dict.fromkeys(("finetune", "icarl", "der-pycil"), _MILESTONES),
     **{name: METHOD_KEYS[name] for name in ("foster", "memo")},
     "simplecil": {},
-    "aper": _TUNING | {"ffn_num": "method.rank"},
+    **dict.fromkeys(("aper", "fecam-pilot"), _TUNING | {"ffn_num": "method.rank"}),
     "ranpac": _TUNING | {"ffn_num": "method.rank", "M": "method.features"},
     "ease": {
         **{"init_epochs": "stages.first.epochs", "init_lr": "stages.first.lr"},
@@ -245,6 +275,8 @@ class _PyCIL(_Translator):
     toolbox, methods = "PyCIL", METHODS
 
     def translated(self, name: str, method: str) -> Settings:
+        if name == method == "acil":
+            self._lift_configuration()
         settings = self._protocol(is_augmented=name == method == "tagfex") | {"method.name": method}
         if not method.startswith("dytox"):
             settings |= self._backbone(settings["preset"], has_base="protocol.base" in settings)
@@ -258,6 +290,13 @@ class _PyCIL(_Translator):
             if method == "podnet":
                 self.lost.append("PyCIL's training of PODNet: ours follows its authors' code")
         return settings
+
+    def _lift_configuration(self) -> None:
+        """ACIL's file has a section for each dataset, and in that one for the schedule."""
+        if "configurations" in self.left:
+            own = self._take("configurations", dict).get(str(self.left.get("dataset")))
+            self.left |= own if isinstance(own, dict) else {}
+        self.left |= self._take("scheduler", dict, {})
 
     def _protocol(self, is_augmented: bool) -> Settings:
         """`is_augmented` if our recipe has AutoAugment, which in PyCIL comes with the dataset."""
@@ -284,6 +323,14 @@ class _PyCIL(_Translator):
             factors = settings["method.contrast_weight"], settings.get("method.prediction_weight", 2)
             if all(isinstance(factor, int | float) for factor in factors):
                 settings["method.prediction_weight"] = math.prod(factors)
+        if method == "fetril" and "train.batch_size" in settings:
+            settings["method.head_batch_size"] = settings["train.batch_size"]
+        if method == "acil" and self.left.get("type") == "CosineAnnealing":
+            del self.left["type"]
+            settings |= {"train.decay": "cosine-by-epoch", "train.final_lr": 1e-6, "train.milestones": []}
+        if method == "pass" and type(epochs := settings.get("train.epochs")) is int and "step_size" in self.left:
+            step = max(1, self._take("step_size", int))
+            settings["train.milestones"] = list(range(step, epochs, step)[:MOST_MILESTONES])
         usual = {key: value for layer in recipe(preset, method).layers for key, value in layer.items()}
         lengths = [key for key in settings if key.endswith((".epochs", ".milestones"))]
         if all(_written(settings[key]) == _written(usual.get(key)).replace('"', "") for key in lengths):
@@ -373,7 +420,7 @@ class _Pilot(_Translator):
     def _tuning(self, method: str) -> Settings:
         """The optimiser and the decay of the methods that train adapters or prompts."""
         settings: Settings = {}
-        is_plain_cosine = method in ("aper", "ranpac")  # these read no scheduler, and their "adam" is AdamW
+        is_plain_cosine = method in ("aper", "ranpac", "fecam-pilot")  # these read no scheduler; "adam" is AdamW
         if "optimizer" in self.left:
             optimizer = self._take("optimizer", str)
             settings["train.optimizer"] = "adamw" if is_plain_cosine and optimizer == "adam" else optimizer

@@ -77,6 +77,31 @@ def test_tagfexs_contrast_factor_weighs_both_of_its_self_supervised_losses(writt
         load_config(written(model_name="tagfex", contrast_factor="half"))
 
 
+def test_the_exemplar_free_methods_files_set_their_schedules_and_weights(written):
+    def loaded(name, **keys):
+        path = written(model_name=name, memory_size=0, **keys)
+        config = load_config(path)
+        return config.method, config.schedule("first"), pycil.translate(path).lost
+
+    method, first, lost = loaded("fecam", init_epochs=9, beta=0.3, alpha1=2, alpha2=0, tukey=True, per_class=False)
+    assert (first.epochs, method.power, method.diagonal, method.off_diagonal) == (9, 0.3, 2, 0)
+    assert lost == ["per_class: false"]
+
+    method, first, lost = loaded("fetril", init_epochs=9, init_lr=0.2, epochs=7, lr=0.01, batch_size=16, T=2)
+    assert (first.epochs, first.lr, first.batch_size, lost) == (9, 0.2, 16, [])
+    assert (method.head_epochs, method.head_lr, method.head_batch_size) == (7, 0.01, 16)
+
+    method, first, lost = loaded("pass", epochs=21, step_size=10, gamma=0.5, lr=0.002, lambda_fkd=3, temp=1)
+    assert (first.optimizer, first.lr, first.milestones, first.milestone_factor) == ("adam", 0.002, [10, 20], 0.5)
+    assert (method.drift_weight, method.temperature, lost) == (3, 1, [])
+
+    for kind, decay, milestones in ("MultiStep", "milestones", [4]), ("CosineAnnealing", "cosine-by-epoch", []):
+        own = {"buffer_size": 99, "gamma": 2, "scheduler": {"type": kind, "init_epochs": 9, "milestones": [4]}}
+        method, first, lost = loaded("acil", configurations={"imagenet1000": {"gamma": 7}, "cifar100": own})
+        assert (first.epochs, first.decay, first.milestones) == (9, decay, milestones)
+        assert (method.features, method.penalty, lost) == (99, 2, [])
+
+
 @pytest.mark.parametrize(
     ("dataset", "network", "base", "stem"),
     [
