@@ -25,6 +25,7 @@ def test_status_of_a_stopped_run_and_of_a_folder_of_runs(tiny_run, tmp_path):
     assert shown == {
         **{"state": "stopped", "task": "2/3 balance", "step": f"17/{steps}", "speed": "1,234 images/s"},
         **{"time left": "1:02:05", "restarts": "2", "avg": "50.00", "last": "50.00", "warnings": "1"},
+        "split": "test",
     }
     rows = [row.split()[:2] for row in cil("status", tmp_path).stdout.splitlines()]
     assert rows == [["run", "state"], ["done", "complete"], ["halfway", "stopped"]]

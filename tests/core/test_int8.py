@@ -62,7 +62,7 @@ def test_an_extractor_that_int8_would_spoil_stays_in_floating_point(caplog):
     spoiled.stem[0][1].bias[0] = 1e4  # a channel that takes all of the grid, and that nothing reads
     spoiled.stages[0][0].first[0].weight[:, 0], spoiled.stages[0][0].second[1].bias[0] = 0, -1e5
     images = torch.randn(8, 3, 28, 28)
-    runtime = SimpleNamespace(device=torch.device("cpu"), precision="fp32", dtype=torch.float32, rank=0)
+    runtime = SimpleNamespace(device=torch.device("cpu"), precision="fp32", dtype=torch.float32, rank=0, tuned=False)
     first, second = FrozenPath(runtime).int8_features([sound, spoiled], images)(images).chunk(2, dim=1)
     assert relative_error(second, spoiled(images)) < 1e-4 < relative_error(first, sound(images)) < 0.08
     assert "Frozen extractor 2 stays in floating point" in caplog.text
