@@ -13,6 +13,7 @@ from harness.models.network import frozen_copy
 class Anchored(Method):
     recipe = "replay"  # the shipped method whose settings to start from
     defaults = {"stages.refit.epochs": 10, "stages.refit.lr": 0.01}
+    discards = ("teacher",)  # each task makes it anew, so it costs no memory
 
     class Settings(MethodSettings):
         drift_weight: float = 0.5

@@ -21,8 +21,9 @@ from sharding.files.records import require_format
 
 # Two ways to say one thing. Setting a key clears its rivals, so the later way wins.
 RIVALS = {
-    "protocol.memory": ("protocol.memory_per_class",),
-    "protocol.memory_per_class": ("protocol.memory",),
+    "protocol.memory": ("protocol.memory_per_class", "protocol.budget_mb"),
+    "protocol.memory_per_class": ("protocol.memory", "protocol.budget_mb"),
+    "protocol.budget_mb": ("protocol.memory", "protocol.memory_per_class"),
     "protocol.tasks": ("protocol.base", "protocol.increment"),
     "protocol.base": ("protocol.tasks",),
     "protocol.increment": ("protocol.tasks",),

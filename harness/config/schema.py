@@ -118,6 +118,8 @@ class Protocol(Section):
     tasks: Annotated[Annotated[list[PositiveInt], Field(min_length=1)] | None, ADDED] = None
     memory: NonNegativeInt | None = None
     memory_per_class: NonNegativeInt | None = None
+    budget_mb: Annotated[PositiveFloat | None, ADDED] = None
+    budget_tflop: Annotated[PositiveFloat | None, ADDED] = None
     exemplars: Annotated[Literal["herding", "random", "own"], ADDED] = "herding"
     memories: Annotated[int, Field(ge=1, le=64)] = 1
 
@@ -168,6 +170,8 @@ class Schedule(Section):
     """How one stage is optimised. `warmup` and `milestones` are in epochs."""
 
     epochs: Epochs = 170
+    # The length in steps. The `epochs`, with the warm-up and the milestones, are then stretched over them.
+    steps: Annotated[Annotated[int, Field(ge=1, le=10**9)] | None, ADDED] = None
     batch_size: BatchSize = 128
     drop_last: bool = False
     optimizer: str = "sgd"
@@ -290,8 +294,9 @@ class Config(Section):
         return [name for name in dict.fromkeys([self.method.name, self.model.backbone, *optimizers]) if ":" in name]
 
     def schedule(self, stage: str = "train") -> Schedule:
-        """The `train` schedule, changed by what `stages.<stage>` sets."""
+        """The `train` schedule, changed by what `stages.<stage>` sets. `train.steps` is for the main stage alone."""
         own = self.stages[stage].model_dump(exclude_unset=True) if stage in self.stages else {}
+        own = own if stage in ("train", "first") else {"steps": None} | own
         return Schedule(**(self.train.model_dump(include=set(Schedule.model_fields)) | own))
 
     def as_dict(self) -> dict[str, Any]:

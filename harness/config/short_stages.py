@@ -21,7 +21,7 @@ def lengthened(config: Config, stage: str, schedule: Schedule, images: int) -> S
     """With at least the floor's steps. Smaller batches give more steps for the same work, so those come first."""
     least = config.train.min_steps if stage in config.train.short_stages else 0
     steps = schedule.epochs * _steps_per_epoch(schedule, images)
-    if not least or not images or steps >= least:
+    if not least or schedule.steps or not images or steps >= least:
         return schedule
     batch_size = min(schedule.batch_size, max(SMALLEST_BATCH, images * schedule.epochs // least))
     # Equal batches, or a last one of a few images would take a whole step at the full rate.

@@ -1,6 +1,5 @@
 """Checks that a method keeps its promises. One that does not would end well, and leave a model that is another one."""
 
-import difflib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -10,19 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from harness.errors import RunError
-from harness.methods import Batch, Method, Stage, Task, TaskData
-from harness.methods.lifecycle import apply_transform, expand, named_losses, new_method
+from harness.methods import Method, Task
+from harness.methods.lifecycle import expand, new_method
 from harness.models.network import frozen_parts, marks, set_marks
 from harness.training.distributed import seed_torch
 from harness.training.modes import weights_checksum
-from sharding.collectives import alone
-from sharding.errors import InputError, some, suggestion
-from sharding.randomness import derive, make_key
+from sharding.errors import some
 
 TOLERANCE = 1e-3  # of the largest score; two copies of a network may get different kernels
 MODULE_OWN = vars(nn.Module()).keys()
 FIRST_TASKS, MODULES_IN_A_TURN = 10, 8
-PROBE_TRIES = 8  # batches, for a loss that only some steps have
 RULE = "Keep all state in parameters and buffers that are created in __init__ or expand."
 
 
@@ -135,65 +131,3 @@ class Audit:
             expand(self.twin, task)
             self.twin_tasks += 1
         return self.twin
-
-
-class LossProbe:
-    """Calls a method's losses on a few images of noise before training, to refuse what a real step would get wrong."""
-
-    def __init__(self) -> None:
-        self.weighted: dict[str, str] = {}  # a name in some stage's `weights` -> that stage
-        self.returned: set[str] = set()
-        self.tried: set[tuple[str, bool]] = set()  # a stage's name, and whether it had frozen extractors
-        self.saw_all = True  # no loss has failed on the untrained method
-
-    def try_stage(self, method: Method, stage: Stage, data: TaskData) -> None:
-        """It may change the method, which must be a copy that is not trained."""
-        if not type(method).__module__.startswith("harness.methods."):
-            self.weighted = dict.fromkeys(stage.weights, stage.name) | self.weighted
-        elif not stage.schedule.label_smoothing:
-            return
-        if (stage.name, bool(stage.frozen)) in self.tried and self.weighted.keys() <= self.returned:
-            return
-        self.tried.add((stage.name, bool(stage.frozen)))
-        try:
-            with alone(), torch.enable_grad():
-                self._call(method, stage, data, 0)
-                if self.weighted.keys() - self.returned and method.task.index in (1, len(method.task.bounds) - 2):
-                    self._look_further(method, stage, data)
-        except InputError:
-            raise
-        except Exception:  # it may rely on an earlier phase's result. If not, its first real step shows the error
-            self.saw_all = False
-        method.eval()
-
-    def check_weights(self, tasks: int) -> None:
-        """After the last task: each weight must be that of a loss that some task has."""
-        for name, stage in self.weighted.items():
-            # Where there may be losses that were not seen, only the likeness to an unweighted one gives a name away.
-            is_near = difflib.get_close_matches(name, self.returned - self.weighted.keys(), cutoff=0.7)
-            if name not in self.returned and (is_near or (self.saw_all and tasks > 1)):
-                raise InputError(
-                    f"Stage {stage!r} has a weight for {name!r}, and no task's losses have that name. "
-                    f"{suggestion(name, self.returned)} A loss that only some steps need can be zero in the others."
-                )
-
-    def _look_further(self, method: Method, stage: Stage, data: TaskData) -> None:
-        with torch.no_grad():
-            for epoch in sorted(stage.events):
-                stage.events[epoch]()
-        for number in range(1, PROBE_TRIES):
-            self._call(method, stage, data, number)
-
-    def _call(self, method: Method, stage: Stage, data: TaskData, number: int) -> None:
-        key, size = make_key("probe", number), method.config.data.image_size
-        by_label = stage.samples[data.labels[stage.samples].argsort(kind="stable")]
-        ids = np.tile(by_label[[0, -1]], stage.views)  # of an old class, if there is one, and of a new one
-        labels, keys = data.labels[ids].astype(np.int64), derive(key, np.arange(len(ids)))
-        batch = Batch(torch.randn(len(ids), 3, size, size), stage.views, method.task.old_classes, [labels], keys, key)
-        batch.ids, batch.images_on_hand = ids, lambda wanted: torch.randn(len(wanted), 3, size, size)
-        if (teacher := stage.teacher) is not None:
-            batch.teacher = lambda images: teacher(images).detach().float()
-        apply_transform(stage, batch)
-        if stage.frozen:
-            batch.frozen = torch.cat([extractor(batch.images).detach() for extractor in stage.frozen], dim=1)
-        self.returned.update(named_losses(method, stage, batch))

@@ -114,7 +114,7 @@ class Costs:
         trained = [self._pass(part) for part in trained_modules(stage) if isinstance(part, Extractor)]
         fixed = _extractors([*stage.frozen, stage.teacher])
         frozen = [self._pass(part) for part in fixed]
-        views = plan.epoch_rows * plan.epochs * plan.views
+        views = stage.total_views()
         self.trained_flops += views * stage.passes * sum(own.flops for own in trained)
         self.frozen_flops += (stage.view_bank * len(plan.ids) or views) * sum(own.flops for own in frozen)
 

@@ -10,17 +10,19 @@ import psutil
 import torch
 
 from harness.benchmark.memory import first_of_each_class
-from harness.benchmark.protocol import Benchmark, exemplars_per_class
+from harness.benchmark.protocol import Benchmark
 from harness.benchmark.stored import Stored
 from harness.config import Config
-from harness.experiment.audit import LossProbe
 from harness.experiment.costs import Costs
-from harness.methods import Chunk, Herd, Method, Stage, Task, TaskData
+from harness.experiment.price import StagePrice, steps_within
+from harness.experiment.probe import LossProbe
+from harness.methods import Chunk, Features, Herd, Method, Stage, Task, TaskData
 from harness.methods.lifecycle import expand, new_method, phases
+from harness.methods.memory_size import exemplar_quota
 from harness.methods.phases import Phase
 from harness.models.network import Extractor, parameters_in_use
 from harness.reuse.choice import classes_of
-from harness.reuse.prefix import HERDING, Classes, Step
+from harness.reuse.prefix import HERDING, Classes, Position, Step
 from harness.training.bank import BYTES_PER_VALUE
 from harness.training.int8 import stage_takes_int8
 from harness.training.modes import to_optimise, trained_modules
@@ -61,6 +63,32 @@ class Forecast:
     parameters: list[int]  # at test time, after each task
     outline: list[list[Step]]  # each task's phases
     classes: Classes
+    prices: dict[Position, tuple[Stage, StagePrice | None]]
+    feature_flops: dict[Position, float]  # of the `Features` phases
+    lengths: dict[Position, int]  # in steps, as `protocol.budget_tflop` has set them
+
+    @property
+    def tflop(self) -> float | None:
+        """All training arithmetic. None if some stage's losses could not be tried."""
+        flops = [price.flops(stage) for stage, price in self.prices.values() if price]
+        return sum([*flops, *self.feature_flops.values()]) / 1e12 if len(flops) == len(self.prices) else None
+
+    def flops_of(self, at: Position, phase: Phase) -> float | None:
+        """Of a phase as it has really come. None for one that was not foreseen."""
+        if not isinstance(phase, Stage):
+            return self.feature_flops.get(at) if isinstance(phase, Features) else 0
+        foreseen, price = self.prices.get(at, (phase, None))
+        return price.flops(phase) if price and foreseen.name == phase.name else None
+
+    def within_budget(self, at: Position, stage: Stage) -> Stage:
+        if not self.lengths:
+            return stage
+        if self.flops_of(at, stage) is None:
+            raise InputError(
+                f"Stage {stage.name!r} of task {at[0] + 1} depends on an earlier result, so protocol.budget_tflop has "
+                "no share for it. Give the stages their lengths in `steps` instead."
+            )
+        return stage.in_steps(self.lengths[at])
 
     @property
     def steps(self) -> int:
@@ -102,7 +130,7 @@ def _stage_forecast(method: Method, index: int, stage: Stage) -> StageForecast:
         images=len(stage.samples),
         epochs=plan.epochs,
         steps=plan.steps,
-        views=plan.epoch_rows * plan.epochs * plan.views,
+        views=stage.total_views(),
         trained=sum(isinstance(module, Extractor) for module in trained_modules(stage)),
         frozen=len(stage.frozen) + teachers,
         bank_views=bank_views,
@@ -113,10 +141,37 @@ def _stage_forecast(method: Method, index: int, stage: Stage) -> StageForecast:
 
 
 def forecast(config: Config, benchmark: Benchmark, costs: Costs | None = None) -> Forecast:
-    """It also fills in `costs`, if they are wanted."""
+    """Walk through the run, with its stages fitted to any budget. It also fills in `costs`, if they are wanted."""
     check_size(config, benchmark.tasks)
+    lengths = _fitted_lengths(config, _walk(config, benchmark, None, {})) if config.protocol.budget_tflop else {}
+    return _walk(config, benchmark, costs, lengths)
+
+
+def _fitted_lengths(config: Config, usual: Forecast) -> dict[Position, int]:
+    """Each stage's steps, so that every task spends an equal share of `protocol.budget_tflop`."""
+    budget, tasks = config.protocol.budget_tflop or 0, len(usual.outline)
+    lengths: dict[Position, int] = {}
+    if usual.tflop is None:
+        raise InputError(
+            f"The losses of {config.method.name} fail on an untrained model, so protocol.budget_tflop cannot count "
+            "their arithmetic. If --smoke finds no error in them, give the stages their lengths in `steps` instead."
+        )
+    for task in range(tasks):
+        stages = {at: (stage, price) for at, (stage, price) in usual.prices.items() if price and at[0] == task}
+        features = sum(flops for at, flops in usual.feature_flops.items() if at[0] == task)
+        if (steps := steps_within(budget * 1e12 / tasks - features, list(stages.values()))) is None:
+            least = features + sum(price.flops(stage.in_steps(1)) for stage, price in stages.values())
+            raise InputError(
+                f"protocol.budget_tflop={budget:g} is shared equally by {tasks} tasks, and task {task + 1} needs "
+                f"{least / 1e12:.3g} TFLOP even with one step in each stage. Raise it."
+            )
+        lengths |= dict(zip(stages, steps, strict=True))
+    return lengths
+
+
+def _walk(config: Config, benchmark: Benchmark, costs: Costs | None, lengths: dict[Position, int]) -> Forecast:
     method, protocol, classes = new_method(config), config.protocol, len(benchmark.class_order)
-    if method.uses_memory and not exemplars_per_class(protocol, classes):
+    if not exemplar_quota(config, benchmark.tasks[-1]) and method.uses_memory:
         key, least = ("memory_per_class", 1) if protocol.memory is None else ("memory", classes)
         raise InputError(
             f"{config.method.name} needs exemplars, and this memory leaves none for each of {classes} classes. "
@@ -126,7 +181,8 @@ def forecast(config: Config, benchmark: Benchmark, costs: Costs | None = None) -
         raise InputError(
             f"{config.method.name} has no rule of its own for exemplars. Leave out protocol.exemplars=own."
         )
-    stages, parameters, measured, probe = [], [], False, LossProbe()
+    stages, parameters, measured, probe = [], [], False, LossProbe(method)
+    prices, feature_flops = {}, {}
     outline: list[list[Step]] = [[] for _ in benchmark.tasks]
     memory, stored = np.empty(0, dtype=np.int64), Stored()
     for task in benchmark.tasks:
@@ -141,9 +197,12 @@ def forecast(config: Config, benchmark: Benchmark, costs: Costs | None = None) -
                 _pretend_to_herd(method, data)
             elif not isinstance(phase, Stage):
                 measured = True
+                if isinstance(phase, Features):
+                    feature_flops[task.index, index] = float(len(phase.samples) * probe.forward_flops(phase.extractors))
             elif len(phase.samples):
+                phase = phase.in_steps(lengths[task.index, index]) if lengths else phase
                 stages.append(_stage_forecast(method, index, phase))
-                probe.try_stage(method, phase, data)
+                prices[task.index, index] = _without_modules(phase), probe.try_stage(phase, data)
                 if costs:
                     costs.add_stage(method, phase, phase.plan(0))
         if method.uses_memory and data.next_memory is None:  # its phases went on for ever
@@ -154,16 +213,19 @@ def forecast(config: Config, benchmark: Benchmark, costs: Costs | None = None) -
         if costs:
             costs.add_checkpoint(method)
     probe.check_weights(len(benchmark.tasks))
-    return Forecast(stages, parameters, outline, classes_of(benchmark))
+    return Forecast(stages, parameters, outline, classes_of(benchmark), prices, feature_flops, lengths)
+
+
+def _without_modules(stage: Stage) -> Stage:
+    """Enough of it for its plan, so that a forecast does not keep its copy of the network alive."""
+    return Stage(stage.name, stage.samples, (), vars, stage.schedule, stage.views, view_bank=stage.view_bank)
 
 
 @torch.no_grad()
 def _pretend_to_herd(method: Method, data: TaskData) -> None:
     """A memory of the right size, whose stored values are those of a blank image."""
     config, values = method.config, {}
-    memory = first_of_each_class(
-        data.samples, data.labels, exemplars_per_class(config.protocol, method.task.seen_classes)
-    )
+    memory = first_of_each_class(data.samples, data.labels, exemplar_quota(config, method.task))
     if method.stores_values:
         image = torch.zeros(1, 3, config.data.image_size, config.data.image_size)
         blocks = [extractor(image) for extractor in method.model.frozen_extractors()]

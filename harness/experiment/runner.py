@@ -12,16 +12,17 @@ from torch import nn
 
 from harness.benchmark.memory import first_of_each_class
 from harness.benchmark.notices import doubts, notices
-from harness.benchmark.protocol import exemplars_per_class
 from harness.benchmark.tasks import Task
 from harness.config import Config
 from harness.config.advice import stranded_milestones
 from harness.experiment.audit import Audit
 from harness.experiment.forecast import require_images
+from harness.experiment.price import budget_notices, memory_price
 from harness.experiment.progress import Meter
 from harness.experiment.startup import Start, start_up
 from harness.experiment.state import RunState
-from harness.methods import Batch, Features, Herd, Score, Stage, Statistics
+from harness.methods import Batch, Features, Herd, Score, Stage, Statistics, Survey
+from harness.methods.memory_size import exemplar_quota
 from harness.methods.phases import Phase
 from harness.models.network import parameters_in_use
 from harness.storage.backbone import store_backbone
@@ -93,7 +94,9 @@ class Experiment:
         if entry and self.is_restart:
             steps = progress.earlier_steps + progress.stage_steps
             self.meter.say(f"Continuing {self.out} after step {steps} of {self.record['steps']}.")
-        for notice in notices(self.config, self.benchmark) if self.writer else ():
+        for notice in (
+            [*notices(self.config, self.benchmark), *budget_notices(self.config, self.benchmark)] if self.writer else ()
+        ):
             self.meter.say(notice)
         self._warn([*doubts(self.config, self.benchmark), *stranded_milestones(self.config)])
         self.record["restarts"] = previous["restarts"] + self.is_restart if previous else int(entry is not None)
@@ -139,6 +142,8 @@ class Experiment:
         self._check_saved()
         size = parameters_in_use(method.model)
         state.finish_task({"right": right, "parameters": size, "measurements": method.measurements()})
+        held = sum(map(len, self.benchmark.train[: task.index + 1])) if method.sees_past else len(state.memory)
+        state.progress.evaluations[-1] |= memory_price(method, held, state.stored)
         self._save(final=True)
         if task is not tasks[-1]:  # "complete" is published only once the folder is tidy
             self._publish()
@@ -159,14 +164,21 @@ class Experiment:
                 self._warn(self.audit.check_saved(self.executor.inference.few_images(self.state.method.task)))
 
     def _perform(self, task: Task, phase: Phase) -> None:
-        method, inference, index = self.state.method, self.executor.inference, self.state.progress.phase
+        method, index = self.state.method, self.state.progress.phase
         assert index is not None
         key = make_key(self.state.data.key, index)
         require_images(method, phase)
         if isinstance(phase, Stage):
+            phase = self.meter.forecast.within_budget((task.index, index), phase)
             self.meter.forecast.correct(method, index, phase)
             self._train(phase, index, key)
-            return
+        else:
+            self._measure(task, phase, key)
+        progress, flops = self.state.progress, self.meter.forecast.flops_of((task.index, index), phase)
+        progress.flops = None if progress.flops is None or flops is None else progress.flops + flops
+
+    def _measure(self, task: Task, phase: Herd | Survey | Features | Statistics | Score, key: int) -> None:
+        method, inference = self.state.method, self.executor.inference
         name = "herding" if isinstance(phase, Herd) else phase.name
         self.meter.show(task.index, name)
         with self._timed(name):
@@ -183,7 +195,7 @@ class Experiment:
 
     def _herd(self, phase: Herd, key: int) -> None:
         method, data, inference = self.state.method, self.state.data, self.executor.inference
-        quota = exemplars_per_class(self.config.protocol, method.task.seen_classes)
+        quota = exemplar_quota(self.config, method.task)
         new = inference.exemplars(method, data.new, quota, key, phase)
         memory = np.concatenate([first_of_each_class(data.memory, data.labels, quota), new])
         measured = memory if phase.refresh else new

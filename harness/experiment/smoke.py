@@ -24,6 +24,7 @@ def run_smoke(config: Config) -> None:
     per_class = min(config.data.train_per_class or TRAIN_PER_CLASS, TRAIN_PER_CLASS)
     config = config.changed("data", train_per_class=per_class, test_per_class=TEST_PER_CLASS)
     config = config.changed("engine", compile=False, cuda_graphs=False).changed("wandb", mode="off")
+    config = config.changed("protocol", budget_tflop=None)
     control = Control(start_runtime(config))
     try:
         benchmark = control.wait_for(lambda: checked_benchmark(config))
@@ -45,7 +46,7 @@ def _one_step(stage: Stage) -> Stage:
     return replace(
         stage,
         samples=shuffled(make_key("smoke"), stage.samples)[:size],
-        schedule=stage.schedule.model_copy(update={"epochs": 1, "batch_size": size}),
+        schedule=stage.schedule.model_copy(update={"epochs": 1, "steps": None, "batch_size": size}),
         events={0: all_events} if stage.events else {},
     )
 

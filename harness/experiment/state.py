@@ -37,6 +37,7 @@ class Progress:
     seconds: dict[str, float] = field(default_factory=dict)
     cpu_seconds: float = 0  # of rank 0, all its threads together
     metrics_bytes: int = 0
+    flops: float | None = None  # of the finished phases. None if unknown, as in a checkpoint that a release wrote
     warnings: list[str] = field(default_factory=list)  # that cast doubt on the result
     reused_steps: int = 0  # that an earlier run took
     phases: list[str] = field(default_factory=list)  # of this task so far, by name
@@ -91,7 +92,7 @@ class RunState:
 
     def __init__(self, config: Config, benchmark: Benchmark, device: torch.device) -> None:
         self.benchmark, self.device = benchmark, device
-        self.method, self.progress = new_method(config), Progress()
+        self.method, self.progress = new_method(config), Progress(flops=0)
         self.memory = np.empty(0, dtype=np.int64)  # as the last finished task left it
         self.stored: Stored = {}  # a row for each of `memory`
         self.trail = Trail()

@@ -37,6 +37,7 @@ class Method(nn.Module):
     # The losses of these names are compared with what guessing gives, at the end of each stage.
     cross_entropies: ClassVar[Sequence[str]] = ("ce",)
     binary_cross_entropies: ClassVar[Sequence[str]] = ()
+    discards: ClassVar[Sequence[str]] = ()  # the attributes that the next task makes anew, so they cost no memory
     chooses_exemplars: ClassVar[bool] = False  # these two follow from the functions that the class defines
     stores_values: ClassVar[bool] = False
 
@@ -81,6 +82,11 @@ class Method(nn.Module):
     def reads_ahead(cls, config: Config, task: Task) -> dict[str, Any]:
         """For `--from`: what `expand` reads of later tasks or of the memory's size, under names for a message."""
         return {}
+
+    def kept_state(self) -> dict[str, Tensor]:
+        """The part of its state that it must keep between tasks."""
+        discarded = tuple(f"{name}." for name in self.discards)
+        return {key: own for key, own in self.state_dict(keep_vars=True).items() if not f"{key}.".startswith(discarded)}
 
     def measurements(self) -> dict[str, Any]:
         """Figures to record after each task, as plain data."""

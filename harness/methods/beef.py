@@ -31,6 +31,7 @@ class BEEFSettings(MethodSettings):
 class BEEF(Replay):
     Settings = BEEFSettings
     recipe = "beef"
+    discards = ("head", "fusion")
     late_keys = {}
     output_of: Tensor  # for each class, the output of the new extractor's head that stands for it
 

@@ -43,6 +43,9 @@ class Compressing(Method):
         schedule, frozen = self.config.schedule("compress"), self.model.frozen_extractors()
         return Stage("compress", data.samples, [self.student], losses, schedule, frozen=frozen)
 
+    def kept_state(self) -> dict[str, Tensor]:
+        return self.student.state_dict(keep_vars=True) if self.task.index else super().kept_state()
+
     def scores(self, images: Tensor, frozen: Tensor | None) -> dict[str, Tensor]:
         logits = self.model(images, frozen)
         return {"accuracy": logits, "student": self.student(images) if self.task.index else logits}

@@ -86,8 +86,8 @@ class DER(Expansion):
             view_bank=settings.view_bank or 0,
             capturable=self.capturable,
         )
-        plan = stage.plan(0)
-        trains_after_warmup = round(schedule.warmup * plan.steps_per_epoch) < plan.steps
+        steps = stage.plan(0).steps
+        trains_after_warmup = round(schedule.warmup * (steps / schedule.epochs)) < steps
         if schedule.warmup and settings.reset_after_warmup and trains_after_warmup:
             stage.events = {schedule.warmup: lambda: reset_linear(classifiers)}
         yield stage

@@ -20,6 +20,7 @@ class FastDERSettings(MethodSettings):
 class FastDER(Method):
     Settings = FastDERSettings
     recipe = "der-fast"
+    discards = ("head", "aux", "log_shares")
     late_keys = dict.fromkeys(["method.aux_weight", "train.frozen_precision"], SECOND_TASK)
     late_keys |= {"train.classifier_views": "balance"}
     capturable = True

@@ -27,6 +27,7 @@ class Distilled(Replay):
     """Replay, with the previous task's model as a teacher."""
 
     teacher: nn.Module | None
+    discards = ("teacher",)
 
     def expand(self, task: Task) -> None:
         self.teacher = frozen_copy(nn.Sequential(self.model.newest, self.model.classifier)) if task.index else None

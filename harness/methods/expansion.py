@@ -45,6 +45,7 @@ class Expansion(Method):
     """A method that adds one feature vector per task."""
 
     Settings = ExpansionSettings
+    discards = ("heads", "teacher")
     heads: nn.ModuleDict  # trained in the main stage, and not used at test time
 
     def new_heads(self, task: Task, dim: int) -> None:

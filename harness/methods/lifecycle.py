@@ -139,7 +139,7 @@ def _with_fixed_views(config: Config, stage: Stage) -> Stage:
     """A stage that trains only a classifier would run every extractor again in each step. A bank runs them once."""
     asked = config.train.classifier_views
     views = CLASSIFIER_VIEWS if asked == "auto" else asked or 0
-    saves_work = stage.views <= views < stage.views * stage.schedule.epochs
+    saves_work = stage.views <= views < stage.views * stage.plan(0).epochs
     if stage.classifier_only and stage.frozen and not stage.view_bank and not stage.transform and saves_work:
         return replace(stage, view_bank=views)
     return stage

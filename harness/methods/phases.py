@@ -1,7 +1,7 @@
 """What a method can ask the trainer to do during a task."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor, nn
 
@@ -47,7 +47,7 @@ class Stage:
     def plan(self, key: int) -> Plan:
         """The stage's batches."""
         schedule = self.schedule
-        return Plan(
+        plan = Plan(
             self.samples,
             key,
             schedule.batch_size,
@@ -57,6 +57,18 @@ class Stage:
             repeats=self.repeats,
             fixed_views=self.view_bank,
         )
+        if schedule.steps and plan.steps:
+            plan.steps, plan.epochs = schedule.steps, -(-schedule.steps // plan.steps_per_epoch)
+        return plan
+
+    def in_steps(self, steps: int) -> "Stage":
+        """The same stage, with its schedule and its events stretched or shrunk to so many steps."""
+        return replace(self, schedule=self.schedule.model_copy(update={"steps": steps}))
+
+    def total_views(self) -> int:
+        plan = self.plan(0)
+        epochs, more_steps = divmod(plan.steps, plan.steps_per_epoch)
+        return (epochs * plan.epoch_rows + more_steps * plan.batch_size) * self.views
 
     @property
     def reads_images(self) -> bool:

@@ -65,6 +65,7 @@ class Outputs(nn.ModuleList):
 class PODNet(CosineMethod):
     Settings = PODNetSettings
     recipe = "podnet"
+    discards = ("teacher",)
     cross_entropies = ("nca",)
     late_keys = {}
 

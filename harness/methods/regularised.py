@@ -41,6 +41,7 @@ class EWC(Finetune):
 
     Settings = EWCSettings
     recipe = "ewc"
+    discards = ("anchor", "is_old")
     late_keys = {"method.penalty_weight": SECOND_TASK}
     # Each has one entry for each weight of the model, in the order of `weights`.
     anchor: Tensor  # the weights as the task began

@@ -58,6 +58,7 @@ def _learning(network: PathNetwork) -> nn.Module:
 class RPSNet(Method):
     Settings = RPSNetSettings
     recipe = "rpsnet"
+    discards = ("teacher", "best")
     late_keys = {}
     model: PathNetwork
     best_numbers: Tensor

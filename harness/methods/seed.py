@@ -23,6 +23,7 @@ class SEEDSettings(MethodSettings):
 class SEED(Method):
     Settings = SEEDSettings
     recipe = "seed"
+    discards = ("teacher", "head")
     late_keys = {}
     uses_memory = False
     model: GaussianNetwork

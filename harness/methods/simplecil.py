@@ -19,6 +19,7 @@ class SimpleCILSettings(AdapterSettings):
 class SimpleCIL(Method):
     Settings = SimpleCILSettings
     recipe = "simplecil"
+    discards = ("head",)
     late_keys = {}
     uses_memory = False
     keeps_plain: ClassVar[bool] = False  # the backbone's own features, beside the adapted ones

@@ -49,6 +49,7 @@ def info_nce(batch: Batch, queries: Tensor, keys: Tensor, temperature: float) ->
 class TagFex(Method):
     Settings = TagFexSettings
     recipe = "tagfex"
+    discards = ("teacher", "heads.aux", "heads.attention", "heads.merge")
     late_keys = dict.fromkeys(["method.aux_weight", "method.interpolation", "train.frozen_precision"], SECOND_TASK)
     capturable = True
     model: ExpandableNetwork

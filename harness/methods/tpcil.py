@@ -12,7 +12,6 @@ from pydantic import Field, NonNegativeFloat
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from harness.benchmark.protocol import exemplars_per_class
 from harness.config import Config
 from harness.methods import (
     Batch,
@@ -28,6 +27,7 @@ from harness.methods import (
     TaskData,
 )
 from harness.methods.distillation import unit_mean
+from harness.methods.memory_size import exemplar_quota
 from harness.methods.ucir import CosineMethod
 from harness.models.hebbian import strongest_edges, topology_loss, vertex_rows, winning_pairs
 from sharding.plan import Ids
@@ -43,6 +43,7 @@ class TPCILSettings(MethodSettings):
 class TPCIL(CosineMethod):
     Settings = TPCILSettings
     recipe = "tpcil"
+    discards = ("old_edges",)
     late_keys = {}
     old_edges: Tensor  # [most, 2] rows of the memory, and then rows of -1
     edges: Tensor  # the same for the next memory
@@ -55,11 +56,11 @@ class TPCIL(CosineMethod):
 
     @classmethod
     def reads_ahead(cls, config: Config, task: Task) -> dict[str, Any]:
-        return {"the number of vertices a class": exemplars_per_class(config.protocol, task.seen_classes)}
+        return {"the number of vertices a class": exemplar_quota(config, task)}
 
     def expand(self, task: Task) -> None:
         self.head.add_task(task.new_classes)
-        vertices = task.seen_classes * exemplars_per_class(self.config.protocol, task.seen_classes)
+        vertices = task.seen_classes * exemplar_quota(self.config, task)
         self.register_buffer("old_edges", self.edges)
         self.edges = torch.full((EDGES_PER_VERTEX * vertices, 2), -1)
 
@@ -67,6 +68,8 @@ class TPCIL(CosineMethod):
         if task.index:
             yield Survey("imprint", data.new, self.model.features, unit_mean, self.head.imprint)
         edges = np.array([edge for edge in self.old_edges.tolist() if edge[0] >= 0])
+        if not len(edges):  # only a forecast has vertices and no graph. A chain gives it the loss's arithmetic
+            edges = np.arange(len(data.memory) - 1)[:, None] + [0, 1]
 
         def losses(batch: Batch) -> Losses:
             ce = batch.cross_entropy(self.model(batch.images), batch.labels)

@@ -56,6 +56,7 @@ class UCIRSettings(MethodSettings):
 class UCIR(CosineMethod):
     Settings = UCIRSettings
     recipe = "ucir"
+    discards = ("teacher",)
     late_keys = {}
 
     def __init__(self, config: Config) -> None:

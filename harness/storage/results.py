@@ -117,6 +117,11 @@ def summarise(start: Mapping[str, Any], progress: Mapping[str, Any]) -> dict[str
         "fwt": None,
         "forgetting": metrics.forgetting(top1),
         "params_millions": fmean(parameters) / 1e6 if steps else None,
+        **{
+            key: evaluations[-1].get(key) if steps else None
+            for key in ("exemplars", "memory_mb", "memory_mb_backbones")
+        },
+        "tflop": None if progress.get("flops") is None else progress["flops"] / 1e12,
         "step_accuracy": steps,
         "step_accuracy_top5": top5,
         "step_parameters": parameters,

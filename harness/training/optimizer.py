@@ -45,7 +45,7 @@ OVERLAPPED_ZERO_BUCKET = 1 << 22  # a ResNet-18 must fill several, or none could
 FIRST_SCALE, LEAST_SCALE, STEPS_TO_DOUBLE = 2.0**14, 2.0**-4, 2000
 
 
-def learning_rate(schedule: Schedule, step: int, steps_per_epoch: int) -> float:
+def learning_rate(schedule: Schedule, step: int, steps_per_epoch: float) -> float:
     epoch, warmup, peak = step / steps_per_epoch, schedule.warmup, schedule.lr
     if epoch < warmup:
         if schedule.warmup_from is not None:
@@ -77,6 +77,11 @@ def orthogonalised(update: Tensor, dtype: torch.dtype) -> Tensor:
         gram = x @ x.T
         x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return (x.T if is_tall else x).reshape(rows.shape).movedim(-1, 1).to(update.dtype)
+
+
+def orthogonalising_flops(matrix: Tensor) -> int:
+    short, long = sorted([len(matrix), matrix[0].numel()])
+    return NEWTON_SCHULZ_STEPS * (4 * short * short * long + 2 * short**3)
 
 
 class Muon(Optimizer):

@@ -94,7 +94,7 @@ class StageTrainer:
         with self.session() as remaining:
             for inputs in remaining:
                 self._apply(events.get(self.done, ()))
-                lr = learning_rate(stage.schedule, self.done, plan.steps_per_epoch)
+                lr = learning_rate(stage.schedule, self.done, plan.steps / stage.schedule.epochs)
                 outcome = self.step(inputs, lr)
                 self.data_wait.start()
                 chance.record(self.done, outcome.batch, outcome.losses)
@@ -121,10 +121,10 @@ class StageTrainer:
 
     def _events_by_step(self) -> dict[int, list[Event]]:
         """The events that come before each step, in the order of their epochs. Those of `plan.steps` come last."""
-        plan, events = self.plan, defaultdict(list)
+        steps, epochs, events = self.plan.steps, self.stage.schedule.epochs, defaultdict(list)
         for epoch in sorted(self.stage.events):
-            nearest = min(max(0, round(epoch * plan.steps_per_epoch)), plan.steps - 1)
-            events[nearest if epoch < plan.epochs else plan.steps].append(self.stage.events[epoch])
+            nearest = min(max(0, round(epoch * (steps / epochs))), steps - 1)
+            events[nearest if epoch < epochs else steps].append(self.stage.events[epoch])
         return events
 
     def _apply(self, events: Sequence[Event]) -> None:

@@ -9,6 +9,7 @@ from harness.benchmark.notices import scored_on
 from harness.config.stored import with_frozen_path_of
 from harness.experiment.costs import Costs
 from harness.experiment.forecast import forecast
+from harness.experiment.price import budget_notices
 from harness.experiment.reusing import plan_reuse
 from harness.reuse.earlier import check_source
 from harness.speed.measured import known_speeds
@@ -30,6 +31,8 @@ def print_forecast(source: str, words: list[str], ranks: int, start_from: Path |
     if config.data.path:
         print(f"{sum(map(len, benchmark.train)):,} training images. Scored on {scored_on(config, benchmark)}.")
     print_notices(config, benchmark)
+    for notice in budget_notices(config, benchmark):
+        print(notice)
     rows = []
     for stage in expected.stages:
         counts = stage.images, stage.epochs, stage.steps, expected.parameters[stage.task]
@@ -49,7 +52,7 @@ def print_forecast(source: str, words: list[str], ranks: int, start_from: Path |
         print("GPU memory and time are unknown, because this network cannot be run on shapes alone.")
     else:
         _print_memory(costs, ranks)
-        _print_time(costs)
+        _print_time(costs, expected.tflop or costs.flops / 1e12)
 
 
 def _print_memory(costs: Costs, ranks: int) -> None:
@@ -59,9 +62,9 @@ def _print_memory(costs: Costs, ranks: int) -> None:
     print(f"Memory peaks at about {gigabytes:.1f} GB {where}, in stage {stage.name} of task {stage.task + 1}.")
 
 
-def _print_time(costs: Costs) -> None:
+def _print_time(costs: Costs, tflop: float) -> None:
     frozen_share = costs.frozen_flops / costs.flops
-    print(f"The work is {costs.flops / 1e12:,.1f} TFLOP, {frozen_share:.0%} of it in frozen networks.")
+    print(f"The work is {tflop:,.1f} TFLOP, {frozen_share:.0%} of it in frozen networks.")
     speeds = known_speeds(costs.view_flops)
     for speed in speeds:
         ratio = costs.view_flops / speed.view_flops

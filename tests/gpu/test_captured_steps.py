@@ -29,8 +29,8 @@ class UsersOwn(DER):
         (1, {}),
         (1, BANKED | {"train.clip": 1}),
         (1, {"method": "der-fast", "stages.balance.batch_size": 8}),
-        (2, WITH_COLLECTIVES),
-        (2, WITH_COLLECTIVES | BANKED),
+        pytest.param(2, WITH_COLLECTIVES, marks=pytest.mark.system),
+        pytest.param(2, WITH_COLLECTIVES | BANKED, marks=pytest.mark.system),
     ],
 )
 def test_a_steady_step_is_one_replay_and_a_few_copies(ranks, overrides, record_property):

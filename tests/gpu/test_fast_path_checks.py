@@ -144,6 +144,7 @@ def test_a_check_that_passes_changes_no_bit_of_the_run(tmp_path, zero_stage):
     assert_same_run(tmp_path / "checked", tmp_path / "plain")
 
 
+@pytest.mark.system
 def test_traced_global_batch_norm_equals_the_plain_one(plain_on_two_ranks, tmp_path):
     def run():
         graphs = []

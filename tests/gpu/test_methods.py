@@ -10,7 +10,7 @@ from tests.pretrained.material import without_hub
 from tests.support import logged
 
 pytestmark = pytest.mark.cuda
-QUICK = ("der-contrastive", "dytox", "icarl")  # the rest are left to `make test-ci`, for the time that they take
+QUICK = ("der-contrastive", "dytox", "icarl")  # the rest are left to `make test-system`, for the time that they take
 METHODS = [pytest.param(name, marks=[] if name in QUICK else [pytest.mark.system]) for name in shipped_names("methods")]
 
 

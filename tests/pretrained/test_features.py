@@ -27,6 +27,7 @@ def counted(out, settings, preset="demo"):
 
     with (
         patch.object(Pretrained, "forward", counting),
+        patch("harness.experiment.probe.LossProbe.forward_flops", return_value=0),
         patch("harness.experiment.audit.Audit.check_saved", lambda *_: []),
     ):
         return without_pages(harness.run, preset, out, settings), sum(counts)

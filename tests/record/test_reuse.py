@@ -33,7 +33,7 @@ OTHER_SCHEDULE = {
     **{"epochs": 2, "drop_last": True, "optimizer": "adamw", "lr": 0.003, "momentum": 0.5, "weight_decay": 0.01},
     **{"clip": 0.5, "warmup": 1, "warmup_from": 0.001, "decay": "milestones", "milestones": [1]},
     **{"milestone_factor": 0.5, "final_lr": 0.0001, "nesterov": True, "label_smoothing": 0.1},
-    **{"muon_rest": "adam", "muon_factor": 2, "muon_momentum": 0.5, "muon_weight_decay": 0.1},
+    **{"muon_rest": "adam", "muon_factor": 2, "muon_momentum": 0.5, "muon_weight_decay": 0.1, "steps": 5},
 }
 OTHER_BALANCE = {f"stages.balance.{key}": value for key, value in (OTHER_SCHEDULE | {"batch_size": 5}).items()}
 FLOOR = {"train.min_steps": 25, "train.short_lr": 0.05, "train.short_stages": ["balance"]}
@@ -67,7 +67,7 @@ def test_a_harmless_key_changes_no_bit(originals, tmp_path, case):
 def test_every_harmless_key_has_its_case():
     assert set(OTHER_SCHEDULE) | {"batch_size"} == set(Schedule.model_fields)
     tried = {key for overrides, *_ in CASES.values() for key in overrides} | {"protocol.order", "method.balance"}
-    tried |= set(LATE)
+    tried |= {*LATE, "protocol.budget_mb"}  # which only sets the size of the memory
     late = {key for method in RECIPES for key in method.late_keys}
     assert {*prefix.CLASS_KEYS, *prefix.MEMORY_KEYS, *prefix.FLOOR_KEYS, *late} <= tried
 
