@@ -173,6 +173,7 @@ class ACIL(FirstTask):
 
     Settings = ACILSettings
     recipe = "acil"
+    discards = ("head",)
     late_keys = {}
 
     def __init__(self, config: Config) -> None:

@@ -33,6 +33,7 @@ class PASSSettings(MethodSettings):
 class PASS(Method):
     Settings = PASSSettings
     recipe = "pass"
+    discards = ("teacher",)
     late_keys = {}
     uses_memory = False
     model: UprightNetwork

@@ -43,17 +43,16 @@ def test_its_key_can_be_swept_and_weighs_its_loss(tmp_path):
     assert sorted(weights) == pytest.approx([0.25, 2], abs=1e-4)
 
 
-def test_an_edit_to_its_file_is_pointed_out_when_the_run_is_reused(tmp_path):
+def test_an_edit_to_its_file_is_refused_when_the_run_is_started_again(tmp_path):
     file, out = tmp_path / "mine.py", tmp_path / "out"
     file.write_text((ROOT / "examples" / "centre_loss.py").read_text())
-    (tmp_path / "study.yaml").write_text("presets: [demo]\nrows: {mine: {}}\n")
     settings = [f"method={file}:CentreLoss", *words(TINY), "protocol.classes=2"]
-    run, sweep = ["demo", *settings, "--out", out / "run"], ["sweep", tmp_path / "study.yaml", *settings, "--out", out]
+    run = ["demo", *settings, "--out", out / "run"]
     assert [(done.returncode, "has changed" in done.stderr) for done in (cil(*run), cil(*run))] == [(0, False)] * 2
 
     file.write_text(file.read_text().replace(".square()", ".abs()"))
-    for done in cil(*run), cil(*sweep):
-        assert (done.returncode, "mine.py has changed since" in done.stderr) == (0, True)
+    done = cil(*run)
+    assert (done.returncode, "mine.py has changed since" in done.stderr) == (2, True)
 
 
 @pytest.mark.parametrize(
