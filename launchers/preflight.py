@@ -19,6 +19,7 @@ from sharding.dataset import Dataset, Reading
 from sharding.errors import InputError
 
 log = logging.getLogger(__name__)
+SIZING_KEYS = ("protocol.", "data.")  # their numbers, such as a budget, decide how many steps there are
 
 
 def print_notices(config: Config, benchmark: Benchmark, known: Collection[str] = ()) -> set[str]:
@@ -80,7 +81,8 @@ class Preflight:
             return None
         # Trials that differ only in seeds, weights and rates take the same steps, and a forecast builds every network.
         settings = experiment_settings(config) | {"seed": None, "data": id(dataset) if config.data.path else None}
-        shape = repr({key: bool(value) if isinstance(value, float) else value for key, value in settings.items()})
+        rates = [key for key in settings if isinstance(settings[key], float) and not key.startswith(SIZING_KEYS)]
+        shape = repr(settings | {key: bool(settings[key]) for key in rates})
         if shape not in self.forecasts:
             benchmark = benchmark_on(config, dataset, begun, planning=True)
             self.forecasts[shape] = forecast(config, benchmark)

@@ -102,6 +102,13 @@ class Forecast:
     def bank_bytes(self) -> int:
         return max((stage.bank_bytes for stage in self.stages), default=0)
 
+    def before(self, end: Position) -> "Forecast":
+        """Of the part of the run up to that phase."""
+        stages = [stage for stage in self.stages if (stage.task, stage.phase) < end]
+        prices = {at: price for at, price in self.prices.items() if at < end}
+        features = {at: flops for at, flops in self.feature_flops.items() if at < end}
+        return replace(self, stages=stages, prices=prices, feature_flops=features)
+
     def steps_from(self, task: int, phase: int) -> int:
         return sum(stage.steps for stage in self.stages if (stage.task, stage.phase) >= (task, phase))
 

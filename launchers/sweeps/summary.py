@@ -3,7 +3,7 @@
 import logging
 from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, stdev
 
@@ -46,9 +46,7 @@ def savings(
         if not entries(trial.folder / "checkpoints"):
             limits = [parting(*old, trial.config, expected.classes, outline).at for old in alike]
             reached = furthest(max(limits, default=START), outline)
-            found[trial.folder] = replace(
-                expected, stages=[own for own in expected.stages if (own.task, own.phase) < reached]
-            )
+            found[trial.folder] = expected.before(reached)
         alike.append((trial.config, expected.classes))
     return found
 
@@ -159,37 +157,39 @@ def print_outdated(trials: Sequence[Trial]) -> None:
         print(f"{count} trial(s) run again, since their {change} changed. The earlier runs are kept.", flush=True)
 
 
+def _tflop(value: float | None) -> str:
+    return "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
 def print_plan(
     trials: Sequence[Trial], forecasts: Mapping[Path, Forecast | None], out: Path, preflight: Preflight
 ) -> None:
-    """The table of a dry run.
-
-    Work is in forward passes of one extractor over one image, which is what time goes with for a given network.
-    """
+    """The table of a dry run."""
     rows, saved = [], savings(trials, forecasts, out, preflight)
     for trial in trials:
         expected = forecasts[trial.folder]
         state = f"{trial.outdated} changed" if trial.outdated else "new"
         if read_results(trial.folder):
             state = "complete" if finished_results(trial.folder) else "begun"
-        cost = [f"{expected.steps:,}", f"{expected.work:,.0f}"] if expected else ["", ""]
+        cost = [f"{expected.steps:,}", _tflop(expected.tflop)] if expected else ["", ""]
         reused = saved[trial.folder].steps if trial.folder in saved else 0
         rows.append([trial.label, state, *cost, f"{reused:,}" if reused else "", trial.folder.name])
-    print_table(["trial", "state", "steps", "work", "reused steps", "folder"], rows, str.ljust)
+    print_table(["trial", "state", "steps", "TFLOP", "reused steps", "folder"], rows, str.ljust)
     left = [forecasts[trial.folder] for trial in unfinished(trials)]
     known = [expected for expected in left if expected]
-    steps, work = sum(expected.steps for expected in known), sum(expected.work for expected in known)
-    cost_left = f": {steps:,} steps, and the work of {work:,.0f} forward passes of one extractor" if known else ""
+    steps, work = sum(expected.steps for expected in known), sum(expected.tflop or 0 for expected in known)
+    is_priced = all(expected.tflop is not None for expected in known)
+    cost_left = f": {steps:,} steps, and {'' if is_priced else 'over '}{_tflop(work)} TFLOP" if known else ""
     print(f"{len(trials)} trials, {len(left)} to run{cost_left}.")
     print_outdated(unfinished(trials))
     if saved_steps := sum(saving.steps for saving in saved.values()):
-        saved_work = sum(saving.work for saving in saved.values())
-        print(f"In this order they reuse {saved_steps:,} of those steps, and save {saved_work / work:.0%} of the work.")
+        saved_work = sum(saving.tflop or 0 for saving in saved.values())
+        print(f"In this order they reuse {saved_steps:,} of those steps, and save {_tflop(saved_work)} TFLOP.")
         work -= saved_work
 
     done = [(finished_results(folder), expected) for folder, expected in forecasts.items()]
-    timed = [(sum(results["seconds"].values()), expected.work) for results, expected in done if results and expected]
-    if timed and known:
+    timed = [(sum(results["seconds"].values()), own.tflop) for results, own in done if results and own and own.tflop]
+    if timed and known and is_priced:
         hours = work * sum(seconds for seconds, _ in timed) / sum(work for _, work in timed) / 3600
         print(f"At the speed of the finished trials that is {hours:.2f} hours, one at a time.")
 

@@ -52,7 +52,7 @@ class Reader:
                 if line.strip() and not line.lstrip().startswith("#"):
                     self.type(line)
         elif file := re.match(r"# ([\w./-]+\.(?:yaml|py))\n", text):
-            Path(file[1]).write_text(text)
+            Path(file[1]).write_text(tiny.shrunk_file(text))
         elif language == "python":
             on_ranks(1, _run_snippet, text)
         else:

@@ -1,5 +1,6 @@
 """What makes a documented `cil` command tiny. Run as a script, this is the `cil` that SLURM and W&B's agent find."""
 
+import re
 import sys
 
 SETTINGS = {
@@ -35,10 +36,16 @@ def has(arguments, *options):
     return any(argument.partition("=")[0] in options for argument in arguments)
 
 
+def shrunk_file(text):
+    return re.sub(r"budget_tflop: \[.*", "budget_tflop: [0.001, 0.002]", text)
+
+
 def shrunk(arguments):
     command = arguments[0]
     assert command in ADDED, f"tests/docs/tiny.py does not know how to make `cil {command}` tiny"
     added = [*ADDED[command], *["--nproc=2"] * has(arguments, "--nproc")]
+    if has(arguments, "fair.yaml"):  # or protocol.memory would replace its budget
+        added += ["protocol.budget_mb=0.3", "protocol.order=der-1"]
     if command == "submit" or has(arguments, "--slurm", "--cluster", "--nodes", "--partition"):
         added += [*ON_THE_CLUSTER, "--gpus-per-node=0", "--wait", *["--nodes=2"] * has(arguments, "--nodes")]
     return [*arguments, *added]

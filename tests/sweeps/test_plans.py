@@ -394,3 +394,12 @@ def test_a_resumed_trial_is_the_same_trial(write, tmp_path, monkeypatch, prefix)
     hand_out(run | {"args": {key: {"value": value} for key, value in whole.items()}}, tmp_path, monkeypatch)
     passed = [] if prefix is None else [f"{prefix}{key}={value}" for key, value in whole.items()]
     assert asked_trial(sweep, [*own, *passed], tmp_path, Preflight()) == first
+
+
+def test_a_dry_run_gives_each_rows_own_arithmetic(tmp_path):
+    rows = "rows:\n  Narrow:\n  Wide: {model.width: 8}\n  Held: {over: {protocol.budget_tflop: [0.02, 0.04]}}\n"
+    (tmp_path / "study.yaml").write_text("presets: [demo]\nsettings: {method: replay, model.width: 4}\n" + rows)
+    listed = cil("sweep", tmp_path / "study.yaml", "protocol.classes=4", "--dry-run").stdout.splitlines()
+    narrow, wide, *held = (float(line.split(" new ")[1].split()[1]) for line in listed[1:5])
+    assert 3 < wide / narrow < 4
+    assert held == pytest.approx([0.02, 0.04], rel=0.05)
