@@ -39,7 +39,7 @@ def _numbers(names: list[str]) -> list[int | None]:
     return [int(name) if re.fullmatch(r"-?[0-9]{1,18}", name) else None for name in names]
 
 
-def _in_sequence(names: list[str]) -> list[int]:
+def in_sequence(names: list[str]) -> list[int]:
     """The labels, as they are unless every class is named by a number. Folders sort as 0, 1, 10, 11, 2."""
     numbers = [number for number in _numbers(names) if number is not None]
     return np.argsort(numbers, kind="stable").tolist() if len(numbers) == len(names) else list(range(len(names)))
@@ -99,7 +99,7 @@ def class_order(
     `empty` classes are left out where the protocol takes whatever classes there are. Without `by_number`, names that
     are numbers count as any others do.
     """
-    labels = _in_sequence(class_names) if by_number else list(range(len(class_names)))
+    labels = in_sequence(class_names) if by_number else list(range(len(class_names)))
     candidates, order = _candidates(protocol, class_names, labels), protocol.order
     if protocol.dataset == "any" and not isinstance(order, list):
         candidates = [label for label in candidates if label not in empty]

@@ -7,7 +7,7 @@ import numpy as np
 
 from harness.benchmark.copies import are_among, repeated
 from harness.benchmark.memory import by_class
-from harness.benchmark.orders import class_order
+from harness.benchmark.orders import class_order, in_sequence
 from harness.benchmark.tasks import Task, TaskData
 from harness.config.schema import Config, Protocol
 from sharding.dataset import Dataset, Hashes, Split
@@ -88,8 +88,9 @@ class Benchmark:
             )
         if self.held_out_split == "test":
             held_out = self._without_copies(self._classes("test"))
-        self.train = [self._of_task(task, train, config.data.train_per_class) for task in self.tasks]
-        self.held_out = [self._of_task(task, held_out, config.data.test_per_class) for task in self.tasks]
+        train = self._scarce([ids[: data.train_per_class] for ids in train], config.protocol)
+        self.train = [self._of_task(task, train) for task in self.tasks]
+        self.held_out = [self._of_task(task, held_out, data.test_per_class) for task in self.tasks]
 
     def data(self, task: Task, memory: Ids, sees_past: bool = False) -> TaskData:
         past = self.train[: task.index] if sees_past else []
@@ -173,6 +174,21 @@ class Benchmark:
             held_out.append(np.sort(drawn))
         return kept, held_out
 
+    def _scarce(self, classes: list[Ids], protocol: Protocol) -> list[Ids]:
+        """The training images that a long tail and the shots leave of each class, the same for every seed and order."""
+        if not (protocol.imbalance or protocol.shots):
+            return classes
+        counts = np.array([len(ids) for ids in classes])
+        if protocol.imbalance:
+            ranks = np.argsort(in_sequence(self.dataset.class_names))[self.class_order].argsort().argsort()
+            wanted = counts.max() * protocol.imbalance ** (ranks / max(1, len(classes) - 1))
+            counts = np.maximum(1, wanted + 1e-9).astype(int)  # 100 * 0.29 is just below 29 in floating point
+        if protocol.shots:
+            later = slice(self.tasks[0].seen_classes, None)
+            counts[later] = np.minimum(counts[later], protocol.shots)
+        orders = (derive(make_key("scarce"), ids).argsort() for ids in classes)
+        return [np.sort(ids[order[:count]]) for ids, order, count in zip(classes, orders, counts, strict=True)]
+
     @staticmethod
-    def _of_task(task: Task, classes: list[Ids], cap: int | None) -> Ids:
+    def _of_task(task: Task, classes: list[Ids], cap: int | None = None) -> Ids:
         return np.concatenate([ids[:cap] for ids in classes[task.old_classes : task.seen_classes]])

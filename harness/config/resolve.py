@@ -94,7 +94,8 @@ def load_config(
     schedules = _schedules(settings)
     if unknown := [name for name in schedules.train.short_stages if name not in stages - {"first"} | {"train"}]:
         raise InputError(f"train.short_stages names {unknown[0]!r}, which is not among this recipe's `stages`.")
-    at_full_size = schedules.train.epochs >= full_length and settings.get("data.train_per_class") is None
+    is_cut = any(settings.get(key) for key in ("data.train_per_class", "protocol.shots", "protocol.imbalance"))
+    at_full_size = schedules.train.epochs >= full_length and not is_cut
     if found.fixed_lengths and at_full_size:
         settings.setdefault("train.min_steps", 0)
     if "format" not in written:

@@ -116,6 +116,8 @@ class Protocol(Section):
     base: NonNegativeInt | None = None
     increment: PositiveInt | None = None
     tasks: Annotated[Annotated[list[PositiveInt], Field(min_length=1)] | None, ADDED] = None
+    shots: Annotated[PositiveInt | None, ADDED] = None
+    imbalance: Annotated[Annotated[float, Field(gt=0, lt=1)] | None, ADDED] = None
     memory: NonNegativeInt | None = None
     memory_per_class: NonNegativeInt | None = None
     budget_mb: Annotated[PositiveFloat | None, ADDED] = None

@@ -138,10 +138,11 @@ class Experiment:
         self._check_frozen()
         self.meter.show(task.index, "evaluation")
         with self._timed("evaluation"):
-            right = self.executor.inference.evaluate(method)
+            memory = state.memory if state.data.next_memory is None else state.data.next_memory
+            right, scores = self.executor.inference.evaluation(method, memory)
         self._check_saved()
         size = parameters_in_use(method.model)
-        state.finish_task({"right": right, "parameters": size, "measurements": method.measurements()})
+        state.finish_task({"right": right, "scores": scores, "parameters": size, "measurements": method.measurements()})
         held = sum(map(len, self.benchmark.train[: task.index + 1])) if method.sees_past else len(state.memory)
         state.progress.evaluations[-1] |= memory_price(method, held, state.stored)
         self._save(final=True)

@@ -111,7 +111,8 @@ def _one_run(group: Group, asked: Sequence[str]) -> Contents:
     if run.analysis:
         charts = [*figures.final_task_accuracy([group]), *figures.compared_analyses([group])]
         sections.append(Section("Analyses", charts=[*charts, *figures.analyses_of_run(run)]))
-    more = [replace(tables.summary([group], asked or list(run.metrics)), caption="")] if run.complete else []
+    usual = [name for name in run.metrics if name not in run.results.get("scores", {})]  # those are shown by task
+    more = [replace(tables.summary([group], asked or usual), caption="")] if run.complete else []
     sections.append(Section("", tables=[tables.by_task(run), *more, tables.record(run)]))
     return Contents(run.name, text, [*(replace(part, split=run.split) for part in sections), *_evaluations(run)])
 

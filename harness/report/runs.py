@@ -100,6 +100,7 @@ class Run:
         found = {name: results[name] for name in HEADLINE} | {"minutes": sum(results["seconds"].values()) / 60}
         found["final_params_millions"] = results["step_parameters"][-1] / 1e6 if results["step_parameters"] else None
         found |= {name: results.get(name) for name in ("exemplars", "memory_mb", "memory_mb_backbones", "tflop")}
+        found |= results.get("scores", {})
         for name, steps in results["other_step_accuracy"].items():
             found |= {f"avg_{name}": fmean(steps), f"last_{name}": steps[-1]}
         found |= results["measurements"][-1] if results["measurements"] else {}

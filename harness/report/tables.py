@@ -215,13 +215,15 @@ def run_list(groups: Sequence[Group]) -> Table:
 def by_task(run: Run) -> Table:
     results = run.results
     columns = {"Top-1": results["step_accuracy"], "Top-5": results["step_accuracy_top5"]}
-    columns |= results["other_step_accuracy"] | {"Parameters (M)": [n / 1e6 for n in results["step_parameters"]]}
+    columns |= results.get("step_scores", {}) | results["other_step_accuracy"]
+    columns["Parameters (M)"] = [count / 1e6 for count in results["step_parameters"]]
     bounds = [0, *accumulate(results["classes_per_task"])]
     rows: list[list[Cell]] = []
     for task in range(len(results["step_accuracy"])):
         names = results["class_names"][bounds[task] : bounds[task + 1]]
         listed = ", ".join(names[:10]) + (f", and {len(names) - 10} more" if len(names) > 10 else "")
-        rows.append([task + 1, bounds[task + 1], *(Mean(values[task]) for values in columns.values()), listed])
+        cells = [None if values[task] is None else Mean(values[task]) for values in columns.values()]
+        rows.append([task + 1, bounds[task + 1], *cells, listed])
     return Table(
         "tasks", "After each task", ["Task", "Classes seen", *columns, "New classes"], rows, measure="Accuracy (%)"
     )

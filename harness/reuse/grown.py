@@ -73,6 +73,8 @@ def grown_from(old: Earlier, config: Config, plain: Benchmark) -> Grown:
     """`plain` is what `config` gives with no earlier run."""
     if old.images is None:
         return Grown(plain, 0, "its data differs, and it kept no checksums by which to find its images", {}, [])
+    if config.protocol.imbalance:
+        return Grown(plain, 0, "its data differs, and a long tail depends on all the classes", {}, [])
     benchmark = _old_classes_first(config, plain, old)
     has_new_classes = not set(benchmark.class_names) <= set(old.results["class_names"])
     kept, reason, unused = 0, "", 0

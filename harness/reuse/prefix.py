@@ -65,7 +65,7 @@ def from_the_start(config: Config) -> Settings:
     """The settings that two experiments must share to have anything in common."""
     method, settings = method_class(config.method.name), experiment_settings(config)
     late = _late_keys(config)
-    placed = () if late is None else (*CLASS_KEYS, *MEMORY_KEYS, *late)
+    placed = () if late is None else (*CLASS_KEYS, *MEMORY_KEYS, "protocol.shots", *late)
     if _has_plain_schedules(config):
         settings["method.name"] = method.__name__  # a recipe is only a set of keys
         settings = {key: value for key, value in settings.items() if not key.startswith(SCHEDULE_KEYS)}
@@ -80,6 +80,7 @@ def _dependencies(config: Config, classes: Classes, outline: Outline) -> dict[Po
     found: dict[Position, dict[str, Any]] = defaultdict(dict, {START: from_the_start(config)})
     if late is None:
         found[START]["the list of tasks"] = classes
+    found[1, 0]["protocol.shots"] = config.protocol.shots
     waiting, bounds = dict(late or {}), (0, *accumulate(map(len, classes)))
     for task, (steps, names) in enumerate(zip(outline, classes, strict=False)):
         found[task, 0]["the list of its classes"] = list(names)
@@ -119,7 +120,7 @@ def _shown(value: Any) -> str:
 
 
 def _hint(config: Config, key: str) -> str:
-    if key in (*CLASS_KEYS, *MEMORY_KEYS, "the list of tasks") and not config.protocol.budget_tflop:
+    if key in (*CLASS_KEYS, *MEMORY_KEYS, "protocol.shots", "the list of tasks") and not config.protocol.budget_tflop:
         name = method_class(config.method.name).__name__
         return f", which {name} might read at any time, as it does not declare `unused_in_first_task`"
     return ""

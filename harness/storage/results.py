@@ -127,7 +127,27 @@ def summarise(start: Mapping[str, Any], progress: Mapping[str, Any]) -> dict[str
         "step_parameters": parameters,
         "accuracy_matrix": top1,
         "other_step_accuracy": {name: metrics.step_accuracy(matrix(name), images) for name in others},
+        **_scores(start, evaluations, top1),
         "measurements": [evaluation["measurements"] for evaluation in evaluations],
         **start,
         **{name: progress[name] for name in ("seconds", "cpu_seconds", "warnings", "reused_steps")},
     }
+
+
+def _scores(start: Mapping[str, Any], evaluations: list[dict[str, Any]], top1: metrics.Matrix) -> dict[str, Any]:
+    """Each further score by task, with its mean and its last value. It is None where it has no images.
+
+    Tasks that a release evaluated have only those that follow from `top1`, and the others then have no mean.
+    """
+    tasks = [dict(evaluation.get("scores", {})) for evaluation in evaluations]
+    partial = {name for own in tasks for name in own} if any("scores" not in own for own in evaluations) else set()
+    images, has_shots = start["test_images_per_task"], start.get("settings", {}).get("protocol", {}).get("shots")
+    for index, (own, row) in enumerate(zip(tasks, top1, strict=True)):
+        if index:
+            own |= zip(("old", "new", "harmonic"), metrics.two_parts(row, images, index), strict=True)
+        if index and has_shots:
+            own |= zip(("base", "novel", "base_novel_harmonic"), metrics.two_parts(row, images, 1), strict=True)
+    names = dict.fromkeys(name for own in reversed(tasks) for name in own)
+    found = {f"avg_{name}": fmean(own[name] for own in tasks if name in own) for name in names if name not in partial}
+    found |= {f"last_{name}": value for own in tasks[-1:] for name, value in own.items()}
+    return {"step_scores": {name: [own.get(name) for own in tasks] for name in names}, "scores": found}

@@ -14,11 +14,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from harness.benchmark.memory import at_random, by_class, herd
+from harness.benchmark.metrics import class_scores
 from harness.benchmark.protocol import Benchmark
 from harness.benchmark.stored import Stored
 from harness.benchmark.sums import Sums
 from harness.errors import RunError
 from harness.methods import Chunk, Features, Herd, Method, Score, Statistics, Survey, Task
+from harness.methods.distillation import unit_mean
+from harness.models.network import Network
 from harness.training.distributed import Control, seed_torch
 from harness.training.feature_cache import FixedFeatures, is_shared
 from harness.training.feed import Feed
@@ -31,6 +34,7 @@ from sharding.plan import Draw, Ids
 from sharding.randomness import derive, make_key, shuffled
 
 HERDED_VALUES = 1 << 26  # features held at once
+Right = dict[str, list[list[int]]]
 
 
 def _own_choice(method: Method, features: Tensor, label: int, count: int, key: int) -> list[int]:
@@ -107,19 +111,39 @@ class Inference:
             known[chunk] = self.frozen_path.features([extractor])(images).cpu()
         return known[chunk].to(images.device)
 
-    @torch.no_grad()
-    def evaluate(self, method: Method) -> dict[str, list[list[int]]]:
+    def evaluate(self, method: Method) -> Right:
         """For each of the method's scores, each task's numbers of images right at top-1 and at top-5."""
+        return self.evaluation(method, np.empty(0, np.int64))[0]
+
+    @torch.no_grad()
+    def evaluation(self, method: Method, memory: Ids) -> tuple[Right, dict[str, float]]:
+        """What `evaluate` gives, and `class_scores` from the same pass. The exemplars in `memory` give class means."""
         labels, tasks = self.benchmark.labels[self.benchmark.held_out_split], method.task.index + 1
+        model, bounds, means = method.model, method.task.bounds, self._exemplar_means(method, memory)
+        names = ["accuracy", "task_aware", *(["nearest_mean"] if means is not None else [])]
+        tally = torch.zeros(len(names), method.task.seen_classes, device=self.runtime.device).long()
         right: dict[str, Tensor] = defaultdict(lambda: torch.zeros(tasks, 2, device=self.runtime.device).long())
         sound = torch.ones((), dtype=torch.bool, device=self.runtime.device)
         # A method's own `scores` may look at images that its model has no need of.
-        with_images = method.model.needs_images() or type(method).scores is not Method.scores
+        with_images = model.needs_images() or type(method).scores is not Method.scores
+        is_plain = type(method).scores is Method.scores and type(model).forward is Network.forward
+        is_plain &= not (model._forward_hooks or model._forward_pre_hooks)
         for task, ids, images, frozen in self.held_out(method, with_images):
             # Not under autocast: bf16 has three digits, so its best scores often tie.
-            for name, values in method.scores(images, frozen).items():
-                truth = task if name.endswith("_task") else to_device(labels[ids], images.device)[:, None]
-                hits = values.float().topk(min(5, values.shape[1])).indices == truth
+            features = model.features(images, frozen) if means is not None else None
+            if is_plain and features is not None:  # which spares a second pass through the network
+                scores = {"accuracy": model.classify(features)}
+            else:
+                scores = method.scores(images, frozen)
+            truth = to_device(labels[ids].astype(np.int64), images.device)
+            best = {name: values.float().topk(min(5, values.shape[1])).indices for name, values in scores.items()}
+            within = scores["accuracy"][:, bounds[task] : bounds[task + 1]].argmax(1) + bounds[task]
+            guesses = [best["accuracy"][:, 0], within]
+            if means is not None and features is not None:
+                guesses.append((F.normalize(features.float()) @ means.T).argmax(1))
+            tally.index_add_(1, truth, (torch.stack(guesses) == truth).long())
+            for name, values in scores.items():
+                hits = best[name] == (task if name.endswith("_task") else truth[:, None])
                 right[name][task] += torch.stack([hits[:, 0].sum(), hits.sum()])
                 sound &= values.amax(1).isfinite().all()  # -inf may rule a class out, but not all of them
         with self.control.together():
@@ -128,8 +152,28 @@ class Inference:
                     f"The model's scores after task {tasks} of {len(self.benchmark.tasks)} are not finite, so it has "
                     "no accuracy. Lower train.lr, or use train.precision=fp32, and start again in a new folder."
                 )
-        shares = gather_objects({name: counts.tolist() for name, counts in right.items()}, self.runtime.host_group)
-        return {name: np.sum([share[name] for share in shares if share], axis=0).tolist() for name in shares[0]}
+        own = {name: counts.tolist() for name, counts in right.items()}, tally.tolist()
+        shares, of_classes = zip(*gather_objects(own, self.runtime.host_group), strict=True)
+        totals = {name: np.sum([share[name] for share in shares if share], axis=0).tolist() for name in shares[0]}
+        scored = np.bincount(labels[np.concatenate(self.benchmark.held_out[:tasks])], minlength=bounds[tasks])
+        trained = np.bincount(self.feed.labels[np.concatenate(self.benchmark.train[:tasks])], minlength=bounds[tasks])
+        counts = dict(zip(names, np.sum(of_classes, axis=0), strict=True))
+        return totals, class_scores(counts, scored, trained if method.config.protocol.imbalance else None)
+
+    def _exemplar_means(self, method: Method, memory: Ids) -> Tensor | None:
+        """Each class's mean of unit features, at unit length. None without features, or exemplars of every class."""
+        model, means = method.model, list[Tensor]()
+        if (
+            type(model).features is Network.features
+            or len(np.unique(self.feed.labels[memory])) < method.task.seen_classes
+        ):
+            return None
+        self.survey(Survey("means", memory, self._embedding(model, model.frozen_extractors()), unit_mean, means.append))
+        return means[0]
+
+    def _embedding(self, model: Network, frozen: Sequence[nn.Module]) -> Callable[[Tensor], Tensor]:
+        extract = self.frozen_path.features(frozen) if frozen else None
+        return lambda images: model.features(images, extract(images) if extract else None)
 
     def _classes(
         self, samples: Ids, embed: Callable[[Tensor], Tensor], key: int | None = None
@@ -153,8 +197,7 @@ class Inference:
         memories, rule, model = method.config.protocol.memories, method.config.protocol.exemplars, method.model
         if rule == "random":
             return at_random(samples, self.feed.labels, count, memories, key)
-        frozen = [] if phase.embed else model.frozen_extractors()
-        extract = self.frozen_path.features(frozen) if frozen else None
+        embed = phase.embed or self._embedding(model, model.frozen_extractors())
         chosen: dict[int, list[Ids]] = defaultdict(list)
 
         def rank_together(group: list[tuple[int, Ids, Tensor]]) -> None:
@@ -166,13 +209,10 @@ class Inference:
                 chosen[label].append(ids[order])
             group.clear()
 
-        def embed(images: Tensor) -> Tensor:
-            return model.features(images, extract(images) if extract else None)
-
         for memory in range(memories):
             group: list[tuple[int, Ids, Tensor]] = []
             views_key = make_key(key, memory) if phase.augmented or memories > 1 else None
-            for found in self._classes(samples, phase.embed or embed, views_key):
+            for found in self._classes(samples, embed, views_key):
                 group.append(found)
                 if len(group) * max(features.numel() for *_, features in group) >= HERDED_VALUES:
                     rank_together(group)

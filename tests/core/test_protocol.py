@@ -119,13 +119,13 @@ def test_old_extractors_never_change_in_the_live_model(tmp_path):
     def spied():
         from harness.training.inference import Inference
 
-        evaluate, states = Inference.evaluate, []
+        evaluate, states = Inference.evaluation, []
 
-        def spy(inference, method):
+        def spy(inference, method, memory):
             states.append([{k: v.clone() for k, v in part.state_dict().items()} for part in method.model.extractors])
-            return evaluate(inference, method)
+            return evaluate(inference, method, memory)
 
-        Inference.evaluate = spy
+        Inference.evaluation = spy
         harness.run("demo", tmp_path, TINY | {"engine.zero_stage": 1})
         return states
 
