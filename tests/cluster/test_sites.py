@@ -32,6 +32,7 @@ def shown(out):
     return describe(out, Queue())
 
 
+@pytest.mark.system
 def test_a_job_on_another_cluster_is_not_queued_twice(tmp_path, site, monkeypatch):
     command = ["submit", "demo", *words(TINY), f"--out={tmp_path / 'run'}", "--no-check-data"]
     monkeypatch.setenv("SBATCH_CLUSTERS", "near,far")

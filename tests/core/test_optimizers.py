@@ -136,6 +136,7 @@ def test_a_saved_config_with_muon_gives_another_method_its_own_optimiser_for_the
     ],
     ids=["muon", "muon and adam", "own"],
 )
+@pytest.mark.system
 def test_an_optimiser_continues_exactly_and_takes_the_same_steps_on_two_ranks(keys, tmp_path, monkeypatch):
     (tmp_path / "own.py").write_text(OWN)
     monkeypatch.chdir(tmp_path)

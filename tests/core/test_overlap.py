@@ -33,6 +33,7 @@ def in_small_buckets(function, *args):
 
 
 @pytest.mark.parametrize(("ranks", "views"), [(1, 0), (2, 0), (2, 3)])
+@pytest.mark.system
 def test_overlap_changes_no_bit_of_a_run_even_one_that_is_stopped(tmp_path, ranks, views):
     settings = BRIEF | {"method.view_bank": views}
     run_tiny(tmp_path / "off", settings | {"engine.overlap": False}, ranks)

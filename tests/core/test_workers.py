@@ -143,6 +143,7 @@ def test_few_images_start_no_process_and_the_change_to_workers_changes_no_pixel(
 
 
 @pytest.mark.cuda
+@pytest.mark.system
 def test_workers_that_start_after_cuda_fill_pinned_batches(folders):
     def fetch(count):
         torch.ones(1, device="cuda")

@@ -12,6 +12,7 @@ from harness.speed.loading import measure_loading
 from tests.data.material import needs_ffcv
 
 
+@pytest.mark.system
 def test_without_ffcv_its_rows_are_left_out_with_the_reason(tiny, monkeypatch):
     monkeypatch.setitem(sys.modules, "ffcv", None)
     monkeypatch.delitem(sys.modules, "sharding.packs.ffcv_adapter", raising=False)

@@ -45,6 +45,7 @@ def test_a_run_stopped_by_a_signal_resumes_bit_identically(kind, images, packed,
     assert_same_run(out, tmp_path / "straight")
 
 
+@pytest.mark.system
 def test_a_run_over_dropping_connections_equals_the_run_on_class_folders(images, packed, serve, tmp_path):
     server = serve(packed(images, "webdataset"))
     server.drops.update({shard.name: 1 for shard in server.folder.glob("*-000002.tar")})

@@ -69,6 +69,7 @@ def test_two_cpu_ranks_equal_the_whole_batch():
 
 
 @pytest.mark.cuda
+@pytest.mark.system
 def test_two_gpus_equal_the_whole_batch():
     on_gpus(2, compare_with_the_whole_batch, "cuda")
 

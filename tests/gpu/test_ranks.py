@@ -114,6 +114,7 @@ def verdicts(report):
     return {line[8:21].strip(): (line[:8].strip(), line[21:]) for line in report.read_text().splitlines()}
 
 
+@pytest.mark.system
 def test_doctor_tries_captured_collectives_and_says_what_to_set(tmp_path):
     on_gpus(2, examined, tmp_path / "report")
     found = verdicts(tmp_path / "report")
@@ -121,6 +122,7 @@ def test_doctor_tries_captured_collectives_and_says_what_to_set(tmp_path):
     assert "Set engine.capture_collectives=true" in found["NCCL graphs"][1]
 
 
+@pytest.mark.system
 def test_doctor_gives_up_on_a_capture_that_hangs(tmp_path):
     started = start_on_gpus(2, examined, tmp_path / "report", hang=True)
     for process in started.processes:

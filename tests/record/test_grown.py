@@ -170,7 +170,7 @@ def test_the_nearest_mean_is_that_of_the_exemplars_unit_features(first, second):
 
 def test_eval_on_other_data_matches_names_and_leaves_out_what_was_learned(first, second, tmp_path):
     old = shutil.copytree(first / "old", tmp_path / "old")
-    found, _, done = evaluated(old)  # its folder has grown since
+    found, _, done = evaluated(old, f"data.path={first / 'data'}")  # its folder has grown since
     assert (found["images"], found["accuracy"]) == (18, pytest.approx(read_results(old)["last"]))
     assert "Left out 54 images that the model has been trained on" in done.stderr
 

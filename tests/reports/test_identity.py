@@ -3,6 +3,7 @@
 import yaml
 
 from harness.config.pretrained import own_inputs
+from harness.config.schema import Model
 from tests.reports.material import invent_run, parts, printed
 from tests.support import cil
 
@@ -73,7 +74,7 @@ def test_a_run_that_inherited_its_first_tasks_has_its_own_row(tmp_path):
 def test_other_weights_under_one_name_have_their_own_row(tmp_path):
     name = "timm/vit_base_patch16_224.augreg_in21k"
     for accuracy, sha256 in (50.0, "aaaa"), (70.0, "bbbb"):
-        backbone = {"name": name, "sha256": sha256, "inputs": own_inputs(name)}
+        backbone = {"name": name, "sha256": sha256, "inputs": own_inputs(Model(backbone=name), {})}
         invent_run(tmp_path / sha256, [accuracy], {"method": "der", "model.backbone": name}, backbone=backbone)
     assert rows(tmp_path) == {"der, weights=bbbb": ["70.00", "1"], "der, weights=aaaa": ["50.00", "1"]}
 
