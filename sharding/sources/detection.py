@@ -157,7 +157,7 @@ def _is_dataset(files: Files, root: Folder, reading: Reading, beside_images: boo
 
 def _unnamed(root: Folder, reading: Reading) -> Iterator[Layout]:
     """The readings with no split in any name. A sheet that says that it has labels goes before class folders."""
-    paths, has_classes = _label_files_in(root), folders.holds_classes(root)
+    paths, has_classes = _label_files_in(root), folders.holds_classes(root, reading.earlier_layout == "folder")
     if has_classes and not paths:
         paths = root.files(sheets.SPREADSHEETS) + [own for own in root.files((".csv", ".tsv")) if root.is_named_in(own)]
     if paths:

@@ -186,12 +186,12 @@ def class_folder_rows(folder: Folder) -> Rows:
     return sorted_rows(folder.path, class_names, (list(walk(folder.path, f"{found[n]}/")) for n in class_names))
 
 
-def holds_classes(folder: Folder) -> bool:
+def holds_classes(folder: Folder, has_begun: bool = False) -> bool:
     """Whether a folder with no splits is one of class folders. A class may well be called `train` or `test tube`."""
     of_splits = [name for name in folder.folders if splits.word_of(name)]
     if len(folder.folders) < 2 or 2 * len(of_splits) >= len(folder.folders):
         return False
-    if set(map(str.lower, folder.folders)) - ANNOTATIONS == {"images"}:
+    if set(map(str.lower, folder.folders)) - ANNOTATIONS == {"images"} and not has_begun:  # a run keeps its classes
         return False
     first = list(folder.folders.values())[:8]
     if any(name.lower() in splits.PLAIN for child in first for name in child.folders):

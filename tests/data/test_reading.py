@@ -116,6 +116,13 @@ def test_oxford_pets_lists_are_found_and_never_name_the_masks(tmp_path):
         assert_read(opened(path, "data.label_column=2")[0], ["1", "2", "3"])
 
 
+def test_a_run_that_took_images_and_masks_for_classes_still_finds_its_data(tmp_path):
+    flat(tmp_path / "images", "train")
+    flat(tmp_path / "masks", "test")
+    begun = Reading(test="unused", accepted=True, earlier_layout="folder")
+    assert open_dataset(str(tmp_path), reading=begun).class_names == ["images", "masks"]
+
+
 def test_images_and_their_masks_are_not_two_classes(tmp_path):
     for name in ("images", "masks"):
         folders(tmp_path / name, "train" if name == "images" else "test")
