@@ -79,6 +79,7 @@ class ChanceCheck:
         """Add the losses of `step`, which counts from 0 in the stage, if it is among the last."""
         if step < self.first:
             return
+        self.levels |= {name: float(level) for name, level in batch.chance.items() if name in self.levels}
         rows, levels = sum(batch.counts), self.levels | batch.chance
         self.rows += rows
         for name, loss in losses.items():

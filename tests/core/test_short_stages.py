@@ -108,6 +108,7 @@ def test_chance_is_what_knowing_the_class_frequencies_gives():
     assert findings([0] * 9 + [1], ce=0.32) == 1  # far below ln 2, and yet the entropy of a tenth is 0.325
     assert (findings([0, 1, 2, 3], bce=0.56), findings([0, 1, 2, 3], bce=0.45)) == (1, 0)
     assert findings([0, 0], ce=0.0) == 0
+    assert (findings([0, 1], {"ce": 10}, ce=9.9), findings([0, 1], {"ce": 10}, ce=8)) == (1, 0)  # a loss's own level
     # A two-class task that reached 79 % had fallen this little.
     assert (findings([0, 1], {"cec": 5.5413}, cec=5.5398), findings([0, 1], {"cec": 5.5413}, cec=5.5412)) == (0, 1)
 
