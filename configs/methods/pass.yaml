@@ -5,4 +5,7 @@ assumed: [imagenet]
 all:
   train: {epochs: 101, milestones: [45, 90], optimizer: adam, lr: 0.001, batch_size: 64, weight_decay: 2e-4}
 mini:
+  method: {drift_weight: 0.3, means_weight: 1}  # at 10 and 10, so short a stage learns no new class
   train: {epochs: 10, milestones: [], decay: cosine}
+demo:
+  train: {epochs: 5}
