@@ -340,5 +340,7 @@ def _validate(settings: Settings, method: MethodSettings | None = None) -> Confi
             target = target.setdefault(section, {})
         target[leaf] = value
     if keys := nested.get("method"):
+        if not isinstance(keys.get("name"), str):
+            raise InputError("method.name should name a method, such as der. `cil list` shows them.")
         nested["method"] = method or validated(method_class(keys["name"]).Settings, keys, name="method.{}".format)
     return validated(Config, nested)

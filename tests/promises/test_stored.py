@@ -243,6 +243,8 @@ def test_a_study_is_reused_and_reported_with_the_same_figures(release, finished,
         }
         for side in ("old", "new")
     }
+    for row in tables["old"]["summary.csv"]:  # the changelog's step
+        row["Mean parameters (M)"] = row.pop("Parameters (M)")
     assert [len(rows) for name, rows in tables["old"].items() if name == "summary.csv"] == [2]
     assert limited_to(tables["old"], tables["new"]) == tables["old"]
 
