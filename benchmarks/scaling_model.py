@@ -19,7 +19,7 @@ from harness.benchmark.protocol import Benchmark
 from harness.config import load_config
 from harness.experiment.forecast import StageForecast, forecast
 from harness.speed.meters import counted_collectives
-from harness.speed.projection import BANK
+from harness.speed.projection import BANK_VIEWS
 from harness.speed.workload import main_stage
 from harness.training.distributed import Control, start_runtime
 from harness.training.executor import Executor
@@ -102,7 +102,7 @@ def step_seconds(traffic: Traffic, setup: Setup, stage: StageForecast, views: fl
 
 
 def modelled(traffic: Traffic, setup: Setup) -> dict[str, dict]:
-    config = load_config(setup.preset, BANK if setup.bank else {})
+    config = load_config(setup.preset, {"method.view_bank": BANK_VIEWS} if setup.bank else {})
     benchmark = planned_benchmark(config)
     stages = forecast(config, benchmark).stages
     last, batch = [stage for stage in stages if stage.trained][-1], config.train.batch_size

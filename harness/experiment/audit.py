@@ -66,7 +66,6 @@ class Audit:
         self.method, self.tasks = method, tasks
         self.checksums: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
         self.twin: Method | None = None  # expanded like the method and never trained, which is where loading starts
-        self.twin_tasks = 0
 
     @property
     def _is_thorough(self) -> bool:
@@ -126,8 +125,7 @@ class Audit:
 
     def _twin(self) -> Method:
         if self.twin is None:
-            self.twin = new_method(self.method.config)
-        for task in self.tasks[self.twin_tasks : self.method.task.index + 1]:
+            self.twin = new_method(self.method.config, self.tasks[:1])
+        for task in self.tasks[self.twin.task.index + 1 : self.method.task.index + 1]:
             expand(self.twin, task)
-            self.twin_tasks += 1
         return self.twin

@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Iterable
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 import torch
@@ -14,8 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from harness.config import Config
 from harness.methods import Method, Stage
 from harness.models.network import Extractor, frozen_parts, parameter_count
-from harness.training.modes import recomputed, recomputed_blocks, to_optimise, trained_modules
-from sharding.plan import Plan
+from harness.training.modes import recomputed, to_optimise, trained_modules
 
 log = logging.getLogger(__name__)
 CUDA_OWN_BYTES = 10**9  # its context and the libraries' workspaces, which no tensor accounts for
@@ -110,11 +108,11 @@ class Costs:
     def largest_stage(self, ranks: int) -> StageMemory:
         return max(self.stages, key=lambda stage: stage.peak(ranks))
 
-    def add_stage(self, method: Method, stage: Stage, plan: Plan) -> None:
+    def add_stage(self, method: Method, stage: Stage) -> None:
         trained = [self._pass(part) for part in trained_modules(stage) if isinstance(part, Extractor)]
         fixed = _extractors([*stage.frozen, stage.teacher])
         frozen = [self._pass(part) for part in fixed]
-        views = stage.total_views()
+        plan, views = stage.plan(0), stage.total_views()
         self.trained_flops += views * stage.passes * sum(own.flops for own in trained)
         self.frozen_flops += (stage.view_bank * len(plan.ids) or views) * sum(own.flops for own in frozen)
 
@@ -179,9 +177,6 @@ class Costs:
         whole = _trace(extractor, self.config.data.image_size, self._value_bytes)
         if not self.config.engine.recompute:
             return whole
-        blocks = recomputed_blocks(extractor)
-        with ExitStack() as stack:
-            for block in blocks:
-                stack.enter_context(recomputed(block))
+        with recomputed(extractor) as blocks:
             between_blocks = _trace(extractor, self.config.data.image_size, self._value_bytes).kept
         return Pass(whole.flops, between_blocks + (whole.kept - between_blocks) // len(blocks), whole.largest)

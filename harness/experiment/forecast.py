@@ -18,7 +18,7 @@ from harness.experiment.price import StagePrice, steps_within
 from harness.experiment.probe import LossProbe
 from harness.methods import Chunk, Features, Herd, Method, Stage, Task, TaskData
 from harness.methods.lifecycle import expand, new_method, phases
-from harness.methods.memory_size import exemplar_quota
+from harness.methods.memory_size import BYTES_PER_PARAMETER, exemplar_quota
 from harness.methods.phases import Phase
 from harness.models.network import Extractor, parameters_in_use
 from harness.reuse.choice import classes_of
@@ -32,7 +32,6 @@ from sharding.errors import InputError
 MOST_PHASES = 256  # of a task. A loop that waits for a good score would never end here, where nothing is scored
 MOST_PARAMETERS = 4 * 10**9
 MOST_IN_FIRST_TASK = 10**9
-BYTES_PER_PARAMETER = 4
 
 
 @dataclass(frozen=True)
@@ -149,7 +148,7 @@ def _stage_forecast(method: Method, index: int, stage: Stage) -> StageForecast:
 
 def forecast(config: Config, benchmark: Benchmark, costs: Costs | None = None) -> Forecast:
     """Walk through the run, with its stages fitted to any budget. It also fills in `costs`, if they are wanted."""
-    check_size(config, benchmark.tasks)
+    _check_size(config, benchmark.tasks)
     lengths = _fitted_lengths(config, _walk(config, benchmark, None, {})) if config.protocol.budget_tflop else {}
     return _walk(config, benchmark, costs, lengths)
 
@@ -211,7 +210,7 @@ def _walk(config: Config, benchmark: Benchmark, costs: Costs | None, lengths: di
                 stages.append(_stage_forecast(method, index, phase))
                 prices[task.index, index] = _without_modules(phase), probe.try_stage(phase, data)
                 if costs:
-                    costs.add_stage(method, phase, phase.plan(0))
+                    costs.add_stage(method, phase)
         if method.uses_memory and data.next_memory is None:  # its phases went on for ever
             _pretend_to_herd(method, data)
         if data.next_memory is not None:
@@ -242,28 +241,19 @@ def _pretend_to_herd(method: Method, data: TaskData) -> None:
     data.remember(memory, memory, values)
 
 
-def check_size(config: Config, tasks: Sequence[Task]) -> None:
-    """Refuse a network that is too large to build, by building it from shapes alone."""
-    room = min(MOST_PARAMETERS, psutil.virtual_memory().total // BYTES_PER_PARAMETER // 2)
-    for task, count in zip(tasks, _parameters(config, tasks), strict=False):
-        if count > (limit := room if task.index else min(room, MOST_IN_FIRST_TASK)):
-            raise InputError(
-                f"The network would have {count / 1e6:,.0f} M parameters in task {task.index + 1}, and the limit "
-                f"there, on this machine, is {limit / 1e6:,.0f} M. Lower model.width or model.blocks."
-            )
-
-
-def _parameters(config: Config, tasks: Sequence[Task]) -> list[int]:
-    """In each task, up to the first that is beyond all limits, or that cannot be built without values."""
-    counts: list[int] = []
+def _check_size(config: Config, tasks: Sequence[Task]) -> None:
+    """Refuse a network that is too large to build, by building it from shapes alone, as far as that can be done."""
     if ":" in config.model.backbone + config.method.name:  # a user's code may load or keep weights of its own
-        return counts
-    with suppress(NotImplementedError, RuntimeError), torch.device("meta"):
+        return
+    room = min(MOST_PARAMETERS, psutil.virtual_memory().total // BYTES_PER_PARAMETER // 2)
+    with suppress(RuntimeError), torch.device("meta"):
         method = new_method(config)
         for task in tasks:
             method.task = task
             method.expand(task)
-            counts.append(sum(parameter.numel() for parameter in method.parameters()))
-            if counts[-1] > (MOST_PARAMETERS if task.index else MOST_IN_FIRST_TASK):
-                break
-    return counts
+            count = sum(parameter.numel() for parameter in method.parameters())
+            if count > (limit := room if task.index else min(room, MOST_IN_FIRST_TASK)):
+                raise InputError(
+                    f"The network would have {count / 1e6:,.0f} M parameters in task {task.index + 1}, and the limit "
+                    f"there, on this machine, is {limit / 1e6:,.0f} M. Lower model.width or model.blocks."
+                )

@@ -12,7 +12,7 @@ from harness.experiment.price import FlopCount, StagePrice
 from harness.methods import Batch, Method, Stage, TaskData
 from harness.methods.lifecycle import apply_transform, named_losses
 from harness.models.network import parameter_count
-from harness.training.modes import to_optimise
+from harness.training.modes import differentiable, to_optimise
 from harness.training.optimizer import orthogonalising_flops
 from sharding.collectives import alone
 from sharding.errors import InputError, suggestion
@@ -36,12 +36,9 @@ class LossProbe:
         method, trained = self.method, to_optimise(self.method, stage)
         if not type(method).__module__.startswith("harness.methods."):
             self.weighted = dict.fromkeys(stage.weights, stage.name) | self.weighted
-        before = {parameter: parameter.requires_grad for parameter in method.parameters()}
         parameters = set(trained.parameters.values())
-        for parameter in before:
-            parameter.requires_grad_(parameter in parameters)
         try:
-            with alone(), torch.enable_grad():
+            with alone(), differentiable(method, stage.name, parameters):
                 of_two = self._step(stage, data, parameters)
                 of_four = 2 * of_two if stage.on_hand is None else self._step(stage, data, parameters, pairs=2)
                 if self.weighted.keys() - self.returned and method.task.index in (1, len(method.task.bounds) - 2):
@@ -53,8 +50,6 @@ class LossProbe:
             return None
         finally:
             method.eval()
-            for parameter, required in before.items():
-                parameter.requires_grad_(required)
         muons = [own for own in parameters if trained.optimizer_name(own, stage.schedule) == "muon"]
         per_step = 2 * of_two - of_four + sum(map(orthogonalising_flops, muons))
         return StagePrice((of_four - of_two) / 2 / stage.views, self.forward_flops(stage.frozen), per_step)

@@ -94,10 +94,9 @@ class Experiment:
         if entry and self.is_restart:
             steps = progress.earlier_steps + progress.stage_steps
             self.meter.say(f"Continuing {self.out} after step {steps} of {self.record['steps']}.")
-        for notice in (
-            [*notices(self.config, self.benchmark), *budget_notices(self.config, self.benchmark)] if self.writer else ()
-        ):
-            self.meter.say(notice)
+        if self.writer:
+            for notice in [*notices(self.config, self.benchmark), *budget_notices(self.config, self.benchmark)]:
+                self.meter.say(notice)
         self._warn([*doubts(self.config, self.benchmark), *stranded_milestones(self.config)])
         self.record["restarts"] = previous["restarts"] + self.is_restart if previous else int(entry is not None)
         if previous:

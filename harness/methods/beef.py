@@ -77,9 +77,8 @@ class BEEF(Replay):
 
     def fusion_losses(self, batch: Batch) -> Losses:
         assert batch.frozen is not None
-        logits = self.model.classifier(batch.frozen) + F.linear(
-            batch.frozen[:, -self.model.dim :], *self.contribution()
-        )
+        newest = batch.frozen[:, -self.model.dim :]
+        logits = self.model.classifier(batch.frozen) + F.linear(newest, *self.contribution())
         return {"ce": batch.cross_entropy(logits, batch.labels)}
 
     def losses(self, batch: Batch) -> Losses:

@@ -34,11 +34,8 @@ class Compressing(Method):
         weights = class_weights(data.class_counts(data.samples), self.settings.beta2)
 
         def losses(batch: Batch) -> Losses:
-            return {
-                "kd": distillation(
-                    self.student(batch.images), self.model(batch.images, batch.frozen), batch.tensor(weights)
-                )
-            }
+            student, teacher = self.student(batch.images), self.model(batch.images, batch.frozen)
+            return {"kd": distillation(student, teacher, batch.tensor(weights))}
 
         schedule, frozen = self.config.schedule("compress"), self.model.frozen_extractors()
         return Stage("compress", data.samples, [self.student], losses, schedule, frozen=frozen)

@@ -51,12 +51,8 @@ class DyTox(Expansion):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        size, dim, patch, heads = (
-            config.data.image_size,
-            6 * config.model.width,
-            self.settings.patch,
-            self.settings.heads,
-        )
+        size, dim = config.data.image_size, 6 * config.model.width
+        patch, heads = self.settings.patch, self.settings.heads
         if config.model.backbone != "convit":
             raise InputError(f"DyTox has its own network. Leave out model.backbone={config.model.backbone}.")
         if size % patch:

@@ -82,7 +82,6 @@ class UCIR(CosineMethod):
         losses = {"ce": batch.cross_entropy(self.head.scale * cosines, batch.labels)}
         if self.task.index:
             losses["direction"] = direction_loss(features, batch.teacher(batch.images))
-            losses["margin"] = batch.global_mean(
-                margin_terms(cosines, batch.labels, batch.old_classes)[batch.memory_rows]
-            )
+            margins = margin_terms(cosines, batch.labels, batch.old_classes)
+            losses["margin"] = batch.global_mean(margins[batch.memory_rows])
         return losses

@@ -10,8 +10,7 @@ from harness.experiment.forecast import forecast
 from harness.models.backbones import build_extractor
 from harness.speed.meters import forward_flops
 
-BANK_VIEWS = 32
-BANK = {"method.view_bank": BANK_VIEWS}  # the recommended one
+BANK_VIEWS = 32  # the recommended number
 
 
 def project(preset: str, shape: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, float]:

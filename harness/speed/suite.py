@@ -86,8 +86,9 @@ def _measure_shape(
     }
     with tempfile.TemporaryDirectory(prefix="cil-bench-") as scratch:
         if shape == "imagenet":
-            workload.write_photos(Path(scratch), per_class, max_side)
-        dataset, images = workload.photos(Path(scratch)) if shape == "imagenet" else workload.thumbnails(per_class)
+            dataset, images = workload.photos(Path(scratch), per_class, max_side)
+        else:
+            dataset, images = workload.thumbnails(per_class)
         timer, tasks = StepTimer(config, Benchmark(config, dataset), images, SHAPES[shape][1], effort), {}
         for task in TASKS:
             say(f"{shape} shapes, task {task}")

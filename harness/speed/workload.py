@@ -9,7 +9,7 @@ from PIL import Image
 from harness.benchmark.protocol import Benchmark
 from harness.config import Config
 from harness.methods import Method, Stage
-from harness.methods.lifecycle import expand, new_method, phases
+from harness.methods.lifecycle import new_method, phases
 from sharding import open_dataset
 from sharding.dataset import Dataset, Split
 from sharding.packs.packing import Packing, pack
@@ -27,8 +27,8 @@ def _photo(random: np.random.RandomState) -> Image.Image:
     return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
 
 
-def write_photos(folder: Path, per_class: int, max_side: int | None) -> None:
-    """Class folders in `folder`/images, and their WebDataset pack in `folder`/pack."""
+def photos(folder: Path, per_class: int, max_side: int | None) -> tuple[Dataset, list[Any]]:
+    """Write class folders and their pack. Returns the pack, and the training files by sample id for the baseline."""
     random = np.random.RandomState(0)
     originals = [folder / f"{index}.jpg" for index in range(DISTINCT_FILES)]
     for path in originals:
@@ -44,10 +44,6 @@ def write_photos(folder: Path, per_class: int, max_side: int | None) -> None:
                 else:  # a copy of a training image is not scored, and decoders ignore the extra byte
                     link.write_bytes(original.read_bytes() + b"\0")
     pack(str(folder / "images"), folder / "pack", Packing("webdataset", max_side))
-
-
-def photos(folder: Path) -> tuple[Dataset, list[Any]]:
-    """Our dataset, and the training images by sample id as the baseline takes them."""
     return open_dataset(str(folder / "pack")), sorted(map(str, folder.glob("images/train/*/*.jpg")))
 
 
@@ -63,9 +59,7 @@ def main_stage(
     config: Config, benchmark: Benchmark, task: int, samples: int, memory_share: float
 ) -> tuple[Method, Stage]:
     """The method as it stands in `task` (from 0), and its first stage on so many images."""
-    method = new_method(config)
-    for earlier in benchmark.tasks[: task + 1]:
-        expand(method, earlier)
+    method = new_method(config, benchmark.tasks[: task + 1])
     remembered = round(samples * memory_share) if task else 0
     memory: Ids = np.concatenate(benchmark.train[: max(1, task)])[:remembered]
     stage = next(phases(method, benchmark.data(method.task, memory)))

@@ -4,7 +4,6 @@ import atexit
 import ctypes
 import functools
 import gc
-import ipaddress
 import itertools
 import math
 import os
@@ -18,6 +17,7 @@ from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from ipaddress import ip_address
 from typing import Any, TypeVar
 
 import psutil
@@ -206,13 +206,9 @@ def _address_towards(host: str) -> str:
         return probe.getsockname()[0]
 
 
-def _is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(address).is_loopback
-
-
 def _name_is_reachable() -> bool:
     try:
-        return not _is_loopback(_address_towards(socket.gethostname()))
+        return not ip_address(_address_towards(socket.gethostname())).is_loopback
     except OSError:
         return False
 
@@ -227,8 +223,8 @@ def _choose_interface(store: dist.Store, rank: int, world_size: int) -> None:
     if "GLOO_SOCKET_IFNAME" in os.environ or _name_is_reachable():
         return
     everyone = [store.get(f"cil/address/{other}").decode() for other in range(world_size)]
-    remote = [address for address in everyone if not _is_loopback(address)]
-    if remote and _is_loopback(own):
+    remote = [address for address in everyone if not ip_address(address).is_loopback]
+    if remote and ip_address(own).is_loopback:
         own = _address_towards(remote[0])
     for interface, addresses in psutil.net_if_addrs().items():
         if remote and own in (entry.address for entry in addresses):

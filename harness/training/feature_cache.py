@@ -2,6 +2,7 @@
 
 import logging
 import zlib
+from collections import ChainMap
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from importlib import metadata
@@ -145,7 +146,7 @@ class FixedFeatures:
                 found[index] = extract(images).cpu().numpy()
                 if identity:
                     self.cache.write(keys[index], found[index])
-        everyone = {index: rows for share in gather_objects(found, runtime.host_group) for index, rows in share.items()}
+        everyone = ChainMap(*gather_objects(found, runtime.host_group))
         if identity and not runtime.local_rank:
             self.cache.trim()
         return np.concatenate([everyone[index] for index in range(len(chunks))])

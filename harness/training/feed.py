@@ -1,9 +1,9 @@
 """From the plan's draws to augmented images on the device."""
 
-from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import tee
 
 import numpy as np
 import torch
@@ -88,25 +88,19 @@ class Feed:
     def inputs(self, plan: Plan, steps: Sequence[int], stage: Stage, wait: DataWait) -> Generator[Inputs, None, None]:
         """This rank's part of each of the `steps`."""
         runtime, augment = self.runtime, augmentation(self.config, stage.randaugment)
-        asked: deque[tuple[int, NDArray[np.int64]]] = deque()
-
-        def own_draws() -> Iterator[Draw]:
-            for step in steps:
-                draw = plan.draw(step)
-                asked.append((step, self.labels[draw.ids].astype(np.int64)))
-                yield draw.of_rank(runtime.rank, runtime.world_size)
-
+        global_draws, asked = tee(map(plan.draw, steps))
+        own_draws = (draw.of_rank(runtime.rank, runtime.world_size) for draw in asked)
         fetched: Generator[tuple[Draw, Tensor | None], None, None]
         if stage.reads_images:
-            fetched = self._pixels("train", training_crop(self.config), own_draws())
+            fetched = self._pixels("train", training_crop(self.config), own_draws)
         else:
-            fetched = ((draw, None) for draw in own_draws())
+            fetched = ((draw, None) for draw in own_draws)
         with closing(fetched):
-            for _ in steps:
+            for step, whole in zip(steps, global_draws, strict=True):
                 with wait.waiting():
                     draw, pixels = next(fetched)
                 assert draw.keys is not None
-                step, labels = asked.popleft()
+                labels = self.labels[whole.ids].astype(np.int64)
                 parts = np.split(labels, np.cumsum(row_counts(len(labels), runtime.world_size))[:-1])
                 rank_labels = [np.concatenate([part] * plan.views) for part in parts]
                 arrays = {"labels": np.concatenate(rank_labels)}
@@ -140,13 +134,7 @@ class Feed:
         return images if self.runtime.tuned else images.contiguous()
 
     def _pixels(self, split: Split, crop: Crop, draws: Iterable[Draw]) -> Generator[tuple[Draw, Tensor], None, None]:
-        asked: deque[Draw] = deque()
-
-        def ask() -> Iterator[Draw]:  # the loader reads ahead
-            for draw in draws:
-                asked.append(draw)
-                yield draw
-
-        with closing(self.loader.fetch(split, crop, ask())) as fetched:
+        asked, kept = tee(draws)  # the loader reads ahead
+        with closing(self.loader.fetch(split, crop, asked)) as fetched:
             for pixels in fetched:
-                yield asked.popleft(), pixels
+                yield next(kept), pixels

@@ -3,7 +3,7 @@
 Work is dealt out in chunks that depend only on the data, so an image meets the same batch at any world size.
 """
 
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from weakref import WeakKeyDictionary
@@ -163,15 +163,14 @@ class Inference:
     def _exemplar_means(self, method: Method, memory: Ids) -> Tensor | None:
         """Each class's mean of unit features, at unit length. None without features, or exemplars of every class."""
         model, means = method.model, list[Tensor]()
-        if (
-            type(model).features is Network.features
-            or len(np.unique(self.feed.labels[memory])) < method.task.seen_classes
-        ):
+        remembered_classes = len(np.unique(self.feed.labels[memory]))
+        if type(model).features is Network.features or remembered_classes < method.task.seen_classes:
             return None
-        self.survey(Survey("means", memory, self._embedding(model, model.frozen_extractors()), unit_mean, means.append))
+        self.survey(Survey("means", memory, self._embedding(model), unit_mean, means.append))
         return means[0]
 
-    def _embedding(self, model: Network, frozen: Sequence[nn.Module]) -> Callable[[Tensor], Tensor]:
+    def _embedding(self, model: Network) -> Callable[[Tensor], Tensor]:
+        frozen = model.frozen_extractors()
         extract = self.frozen_path.features(frozen) if frozen else None
         return lambda images: model.features(images, extract(images) if extract else None)
 
@@ -194,10 +193,10 @@ class Inference:
     @torch.no_grad()
     def exemplars(self, method: Method, samples: Ids, count: int, key: int, phase: Herd) -> Ids:
         """Each class's best `count`, best first. Separate memories herd their own views, and take turns in the list."""
-        memories, rule, model = method.config.protocol.memories, method.config.protocol.exemplars, method.model
+        memories, rule = method.config.protocol.memories, method.config.protocol.exemplars
         if rule == "random":
             return at_random(samples, self.feed.labels, count, memories, key)
-        embed = phase.embed or self._embedding(model, model.frozen_extractors())
+        embed = phase.embed or self._embedding(method.model)
         chosen: dict[int, list[Ids]] = defaultdict(list)
 
         def rank_together(group: list[tuple[int, Ids, Tensor]]) -> None:
@@ -217,13 +216,13 @@ class Inference:
                 if len(group) * max(features.numel() for *_, features in group) >= HERDED_VALUES:
                     rank_together(group)
             rank_together(group)
-        everyone = {k: v for share in gather_objects(dict(chosen), self.runtime.host_group) for k, v in share.items()}
+        everyone = ChainMap(*gather_objects(dict(chosen), self.runtime.host_group))
         return np.concatenate([np.stack(everyone[label], axis=1).ravel() for label in sorted(everyone)])
 
     @torch.no_grad()
     def survey(self, survey: Survey) -> None:
         own = {label: survey.summarise(rows).cpu() for label, _, rows in self._classes(survey.samples, survey.embed)}
-        everyone = {k: v for share in gather_objects(own, self.runtime.host_group) for k, v in share.items()}
+        everyone = ChainMap(*gather_objects(own, self.runtime.host_group))
         survey.store(torch.stack([everyone[label] for label in sorted(everyone)]).to(self.runtime.device))
 
     @torch.no_grad()
@@ -247,7 +246,7 @@ class Inference:
     def statistics(self, method: Method, phase: Statistics, key: int) -> None:
         chunks = self._chunks(shuffled(key, phase.samples) if phase.augmented else phase.samples, phase.chunk_size)
         sums = Sums(phase.name, self.runtime.device)
-        with differentiable(method, phase) as parameters:
+        with differentiable(method, phase.name, phase.gradients) as parameters:
             for chunk in self._stream(chunks, key, phase.augmented, phase.frozen):
                 chunk.parameters = parameters
                 sums.add(phase.measure(chunk))

@@ -2,7 +2,7 @@
 
 import functools
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from harness.methods import Method, Stage, Statistics
+from harness.methods import Method, Stage
 from harness.models.network import Extractor, unfrozen
 from harness.models.pretrained import Pretrained
 from harness.models.resnet import Block
@@ -64,19 +64,21 @@ def _statistics_kept(module: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def recomputed(module: nn.Module) -> Iterator[None]:
-    forward = functools.partial(
-        checkpoint, module.forward, use_reentrant=False, context_fn=lambda: (nullcontext(), _statistics_kept(module))
-    )
-    vars(module)["forward"] = forward
+def recomputed(extractor: nn.Module) -> Iterator[list[nn.Module]]:
+    """Within it, the extractor's blocks keep no activations, and run again in the backward pass. Yields the blocks."""
+    blocks = list(_blocks(extractor)) or [extractor]
+    for block in blocks:
+        vars(block)["forward"] = functools.partial(
+            checkpoint,
+            block.forward,
+            use_reentrant=False,
+            context_fn=lambda block=block: (nullcontext(), _statistics_kept(block)),
+        )
     try:
-        yield
+        yield blocks
     finally:
-        del vars(module)["forward"]
-
-
-def recomputed_blocks(extractor: nn.Module) -> list[nn.Module]:
-    return list(_blocks(extractor)) or [extractor]
+        for block in blocks:
+            del vars(block)["forward"]
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
@@ -107,20 +109,21 @@ def training_mode(method: Method, stage: Stage, runtime: Runtime) -> Iterator[No
             stack.enter_context(adapted_batch_norm(layer, across_ranks))
         for extractor in (module for module in dict.fromkeys(modules) if isinstance(module, Extractor)):
             if config.engine.recompute:
-                for block in recomputed_blocks(extractor):
-                    stack.enter_context(recomputed(block))
+                stack.enter_context(recomputed(extractor))
             elif runtime.compiled:
                 stack.enter_context(compiled_extractors(extractor))
         yield
 
 
 @contextmanager
-def differentiable(method: Method, phase: Statistics) -> Iterator[dict[str, nn.Parameter]]:
-    """For a while, the parameters in the phase's `gradients` have gradients, and no others."""
-    wanted = {p for part in phase.gradients for p in (part.parameters() if isinstance(part, nn.Module) else [part])}
+def differentiable(
+    method: Method, phase_name: str, parts: Iterable[nn.Module | nn.Parameter]
+) -> Iterator[dict[str, nn.Parameter]]:
+    """For a while, these parts of the method have gradients, and no others. Yields their parameters by name."""
+    wanted = {own for part in parts for own in (part.parameters() if isinstance(part, nn.Module) else [part])}
     named = {name: parameter for name, parameter in method.named_parameters() if parameter in wanted}
     if len(named) < len(wanted):
-        raise ValueError(f"Phase {phase.name!r} asks for gradients of parameters that the method does not hold.")
+        raise ValueError(f"Phase {phase_name!r} asks for gradients of parameters that the method does not hold.")
     before = {parameter: parameter.requires_grad for parameter in method.parameters()}
     for parameter in before:
         parameter.requires_grad_(parameter in wanted)
