@@ -23,7 +23,7 @@ from harness.speed import baseline
 from harness.speed.meters import alternated, counted_collectives, forward_flops, peak_memory, timed
 from harness.speed.workload import main_stage
 from harness.storage.checkpoints import Checkpoints
-from harness.training.distributed import Control, start_runtime
+from harness.training.distributed import Control, Runtime
 from harness.training.executor import Executor
 from harness.training.fast_paths import PLAIN
 from harness.training.feed import Inputs
@@ -55,15 +55,20 @@ class Side:
     ours: tuple[StageTrainer, Iterator[Inputs]] | None = None
 
 
+@dataclass
 class StepTimer:
     """The sides of a comparison all exist at once, each with its own model and loader, and take turns."""
 
-    def __init__(
-        self, config: Config, benchmark: Benchmark, images: Sequence[Any], memory_share: float, effort: Effort
-    ) -> None:
-        self.config, self.benchmark, self.runtime = config, benchmark, start_runtime(config)
-        self.images, self.memory_share, self.effort = images, memory_share, effort
-        self.batch_size = config.train.batch_size
+    config: Config
+    runtime: Runtime
+    benchmark: Benchmark
+    images: Sequence[Any]  # the training images by sample id, as the baseline takes them
+    memory_share: float
+    effort: Effort
+
+    @property
+    def batch_size(self) -> int:
+        return self.config.train.batch_size
 
     def measure(self, task: int) -> Figures:
         """`task` counts from 1. Task 10 is also compared with task 1, and its bank is filled in every round."""

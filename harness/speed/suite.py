@@ -16,7 +16,7 @@ from harness.speed.measured import describe_devices, remember_speed
 from harness.speed.meters import matrix_product_ceiling, ratio_spread
 from harness.speed.projection import BANK_VIEWS, project
 from harness.speed.steps import Effort, StepTimer
-from harness.training.distributed import Runtime, start_runtime
+from harness.training.distributed import start_runtime
 from sharding.errors import InputError, suggestion
 
 FORMAT = 1
@@ -74,7 +74,7 @@ def run_suite(
 def _measure_shape(
     shape: str, config: Config, max_side: int | None, say: Callable[[str], None]
 ) -> Iterator[dict[str, Any]]:
-    runtime: Runtime = start_runtime(config)
+    runtime = start_runtime(config)
     effort, batch_size = EFFORT[runtime.device.type], config.train.batch_size
     per_class = -(-effort.batches * batch_size // 10)
     described = {
@@ -89,7 +89,7 @@ def _measure_shape(
             dataset, images = workload.photos(Path(scratch), per_class, max_side)
         else:
             dataset, images = workload.thumbnails(per_class)
-        timer, tasks = StepTimer(config, Benchmark(config, dataset), images, SHAPES[shape][1], effort), {}
+        timer, tasks = StepTimer(config, runtime, Benchmark(config, dataset), images, SHAPES[shape][1], effort), {}
         for task in TASKS:
             say(f"{shape} shapes, task {task}")
             tasks[task] = timer.measure(task)

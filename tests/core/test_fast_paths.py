@@ -3,6 +3,7 @@
 import itertools
 import json
 from collections import Counter
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -12,7 +13,9 @@ from torch import nn
 import harness
 from harness.config import load_config
 from harness.models.backbones import build_extractor
+from harness.process import borrowed_process
 from harness.speed.meters import alternated
+from harness.speed.suite import run_suite
 from harness.storage.folder import read_results
 from harness.training.distributed import choose_precision
 from harness.training.frozen import _in_pieces, folded
@@ -161,6 +164,14 @@ def test_the_benchmark_runs_on_two_ranks_and_counts_their_collectives(tmp_path, 
     }
     print_figures(figures)
     assert f"{ratios[2]:.2f} ({ratios[0]:.2f} to {ratios[4]:.2f})" in capsys.readouterr().out
+
+
+def test_the_benchmark_records_a_fast_path_that_it_had_to_drop():
+    small = {"model.width": 2, "model.blocks": 1, "train.batch_size": 8, "data.workers": 0, "engine.device": "cpu"}
+    no_compiler = patch("harness.training.fast_paths.try_compiler", side_effect=OSError("no Python.h"))
+    with borrowed_process(), no_compiler:
+        _, figures = itertools.islice(run_suite(["cifar"], small | {"engine.compile": True}, None, print), 2)
+    assert figures["shapes"]["cifar"]["dropped_fast_paths"] == {"compile": "OSError: no Python.h"}
 
 
 def test_the_sides_of_a_benchmark_take_turns_in_both_directions():
