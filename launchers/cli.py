@@ -20,7 +20,8 @@ from launchers.commands.run import demo, run, submit, train_as_rank
 from launchers.commands.sweep import sweep
 from launchers.commands.trained import analyze, evaluate, export
 from launchers.processes.exits import exit_status
-from launchers.processes.ranks import die_with_parent
+from launchers.processes.lifeline import end_with_parent
+from launchers.processes.ranks import PARENT_VARIABLE
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -67,7 +68,8 @@ def _run_command() -> None:
 
 
 def main() -> None:
-    die_with_parent()
+    if parent := os.environ.pop(PARENT_VARIABLE, None):  # or an orphan would train on, holding the folder's lock
+        end_with_parent(int(parent), signal.SIGKILL)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     with outliving_readers(), escaping_controls():
         code = exit_status(_run_command)

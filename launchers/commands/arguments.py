@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,7 +12,9 @@ import typer
 
 from harness.config import Config, load_config, parse_overrides, pycil
 from harness.config.files import dotted
-from launchers.processes.exits import is_first_rank
+from launchers.processes.exits import REPORTS_VARIABLE, is_first_rank
+from launchers.processes.ranks import run_ranks
+from sharding.errors import InputError
 
 SOURCE_HELP = "A preset of `cil list`, a YAML file, or one of PyCIL's JSON files."
 Source = Annotated[str, typer.Argument(metavar="PRESET|FILE", help=SOURCE_HELP, show_default=False)]
@@ -52,6 +56,15 @@ def given_config(source: str, words: list[str]) -> Config:
     if translation and is_first_rank():
         print(translation.described(config, dotted(overrides)), flush=True)
     return config
+
+
+def hand_to_ranks(nproc: int) -> None:
+    """Run this command line as `nproc` ranks, and exit as they do. Returns in each rank, or if one is enough."""
+    if nproc == 1 or REPORTS_VARIABLE in os.environ:
+        return
+    if "WORLD_SIZE" in os.environ:
+        raise InputError("WORLD_SIZE is set, so a launcher has already started the ranks. Leave out --nproc.")
+    raise typer.Exit(run_ranks(sys.argv[1:], nproc))
 
 
 def takes_slurm_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -1,7 +1,6 @@
 """`cil bench`."""
 
 import json
-import os
 import sys
 from pathlib import Path
 from statistics import median
@@ -11,10 +10,9 @@ import typer
 
 from harness.storage.outputs import check_outputs, write_output
 from launchers.columns import duration, print_table
-from launchers.commands.arguments import Overrides, Processes
+from launchers.commands.arguments import Overrides, Processes, hand_to_ranks
 from launchers.commands.outputs import Overwrite, offering_overwrite
 from launchers.processes.exits import is_first_rank
-from launchers.processes.ranks import run_ranks
 from sharding.errors import InputError
 
 PARTS = ("loading", "frozen", "training", "losses", "communication", "engine")
@@ -37,19 +35,9 @@ def bench(
     if out and is_first_rank():
         out = out.expanduser()
         check_outputs([out], overwrite)
-    if nproc > 1:
-        if loaders or "WORLD_SIZE" in os.environ:
-            raise InputError("--nproc goes neither with --loaders, which are timed on one core, nor with torchrun.")
-        options = [f"--shapes={shapes}"]
-        if max_side:
-            options.append(f"--max-side={max_side}")
-        if as_json:
-            options.append("--json")
-        if out:
-            options.append(f"--out={out}")
-        if overwrite:
-            options.append("--overwrite")
-        raise typer.Exit(run_ranks(["bench", *options, "--", *(overrides or [])], nproc))
+    if loaders and nproc > 1:
+        raise InputError("The loaders are timed on one core, so --loaders does not go with --nproc.")
+    hand_to_ranks(nproc)
 
     from harness.config import parse_overrides
     from harness.speed.loading import measure_loading

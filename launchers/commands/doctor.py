@@ -5,8 +5,7 @@ from typing import Annotated
 
 import typer
 
-from launchers.commands.arguments import Processes, given_config
-from launchers.processes.ranks import run_ranks
+from launchers.commands.arguments import Processes, given_config, hand_to_ranks
 from launchers.slurm.meeting import adopt_slurm_ranks
 
 
@@ -19,8 +18,7 @@ def doctor(
 ) -> None:
     """Check the devices, collectives, optional parts and data. Also works under srun and torchrun."""
     words = words or []
-    if nproc > 1:
-        raise typer.Exit(run_ranks(["doctor", "--", *words], nproc))
+    hand_to_ranks(nproc)
     # Not in an interactive shell that srun started, whose other tasks run no doctor.
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and not os.environ.keys() & {"RANK", "SLURM_PTY_PORT"}:
         adopt_slurm_ranks()

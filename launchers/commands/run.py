@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, Any
 
 import typer
 
@@ -19,10 +19,10 @@ from launchers.commands.arguments import (
     Source,
     Wait,
     given_config,
+    hand_to_ranks,
     takes_slurm_options,
 )
 from launchers.processes.exits import is_first_rank
-from launchers.processes.ranks import run_ranks
 from launchers.slurm.jobs import cancel, read_job
 from launchers.slurm.meeting import adopt_slurm_ranks
 from launchers.slurm.resources import load_resources
@@ -56,20 +56,16 @@ def run(
         from launchers.commands.dry_run import print_forecast
 
         print_forecast(source, words, nproc, start_from and start_from.expanduser())
-    elif smoke and nproc > 1:
-        hand_to_ranks(["run", "--smoke", "--", source, *words], nproc)
     elif smoke:
+        hand_to_ranks(nproc)
         config = _config_on_rank(source, words)
         harness.smoke(config)
         if is_first_rank():
             print("The smoke test passed. Nothing was kept.")
     elif out is None:
         raise InputError("Add --out DIR, the folder for this run's results and checkpoints.")
-    elif nproc > 1:
-        options = [f"--from={start_from}"] if start_from else []
-        options += ["--overwrite"] if overwrite else []
-        hand_to_ranks(["run", f"--out={out}", *options, "--", source, *words], nproc)
     else:
+        hand_to_ranks(nproc)
         with stored_in(None if overwrite else out.expanduser()):
             config = _config_on_rank(source, words)
         _train(config, out, start_from, overwrite)
@@ -129,12 +125,6 @@ def train_as_rank(out: Path, start_from: StartFrom = None, overwrite: Overwrite 
         os._exit(0)  # at once, as `cli.main` leaves after any other stop
 
 
-def hand_to_ranks(arguments: list[str], nproc: int) -> NoReturn:
-    if "WORLD_SIZE" in os.environ:
-        raise InputError("WORLD_SIZE is set, so a launcher has already started the ranks. Leave out --nproc.")
-    raise typer.Exit(run_ranks(arguments, nproc))
-
-
 def _config_on_rank(source: str, words: list[str]) -> Config:
     signals.catch_until_exit()  # before the slow imports
     try:
@@ -144,7 +134,7 @@ def _config_on_rank(source: str, words: list[str]) -> Config:
         raise
 
 
-def _train(config: Config, out: Path, start_from: Path | None, overwrite: bool = False) -> None:
+def _train(config: Config, out: Path, start_from: Path | None, overwrite: bool) -> None:
     from launchers.summaries import print_results
 
     results = harness.run(config, out, start_from=start_from, overwrite=overwrite)

@@ -9,9 +9,8 @@ from harness import signals
 from harness.config import parse_overrides
 from harness.errors import Interrupted
 from harness.storage.outputs import check_outputs
-from launchers.commands.arguments import Overrides, Processes
+from launchers.commands.arguments import Overrides, Processes, hand_to_ranks
 from launchers.commands.outputs import Overwrite, offering_overwrite
-from launchers.commands.run import hand_to_ranks
 from launchers.processes.exits import is_first_rank
 from sharding.errors import InputError
 
@@ -35,18 +34,14 @@ def analyze(
     trust_code: TrustCode = False,
 ) -> None:
     """Run the paper's analyses on a run's saved models, and add them to its page. Also works under torchrun."""
-    words = overrides or []
-    if nproc > 1:
-        flags = ["--reference"] if reference else []
-        flags += ["--trust-code"] if trust_code else []
-        hand_to_ranks(["analyze", f"--epochs={epochs}", *flags, "--", str(folder), *words], nproc)
+    hand_to_ranks(nproc)
     signals.catch_until_exit()  # before the slow imports
     from harness.analysis import command
     from harness.api import write_page
     from launchers.summaries import print_analysis
 
     try:
-        analysis = command.analyze(folder.expanduser(), parse_overrides(words), reference, epochs, trust_code)
+        analysis = command.analyze(folder.expanduser(), parse_overrides(overrides or []), reference, epochs, trust_code)
     except Interrupted:
         raise Interrupted("Stopped. The classifiers trained so far are kept; run it again to continue.") from None
     if is_first_rank():
@@ -83,24 +78,20 @@ def evaluate(
     trust_code: TrustCode = False,
 ) -> None:
     """Score a saved model on its run's held-out images, or with data.path=OTHER on other data."""
-    words = overrides or []
     if out:
         out = out.expanduser()
         if out.suffix.lower() != ".csv" or out.is_dir():
             raise InputError(f"--out is the file for the predictions, so it should end in .csv, and is {out}.")
         check_outputs([out], overwrite)
-    if nproc > 1:
-        options = [f"--{name}={value}" for name, value in (("task", task), ("out", out)) if value is not None]
-        options += ["--overwrite"] if overwrite else []
-        options += ["--trust-code"] if trust_code else []
-        hand_to_ranks(["eval", *options, "--", str(folder), *words], nproc)
+    hand_to_ranks(nproc)
     signals.catch_until_exit()  # before the slow imports
     from harness.api import write_page
     from harness.trained import evaluation
     from launchers.summaries import print_evaluation
 
+    given = parse_overrides(overrides or [])
     try:
-        found = evaluation.evaluate(folder.expanduser(), parse_overrides(words), task, out, overwrite, trust_code)
+        found = evaluation.evaluate(folder.expanduser(), given, task, out, overwrite, trust_code)
     except Interrupted:
         raise Interrupted("Stopped. An evaluation starts over when you run it again.") from None
     if is_first_rank():

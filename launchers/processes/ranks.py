@@ -6,7 +6,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -15,25 +14,13 @@ from harness import signals
 from harness.config.files import CONFIGS
 from launchers.processes.exits import FAILED, LOST_CONTACT, REPORTS_VARIABLE, STOPPED
 
-PARENT_VARIABLE = "CIL_PARENT_PID"
+PARENT_VARIABLE = "CIL_PARENT_PID"  # a `cil` that is given it dies with that process
 GRACE_SECONDS = 2
 
 
 def cil_command(arguments: Sequence[str]) -> list[str]:
     """A command line that runs this very code, whatever is in the working directory."""
     return [sys.executable, "-P", str(CONFIGS.parent / "launchers" / "__main__.py"), *arguments]
-
-
-def die_with_parent() -> None:
-    """A process whose starter was killed must not train on, holding the folder's lock."""
-    if parent := os.environ.pop(PARENT_VARIABLE, None):
-
-        def watch() -> None:
-            while os.getppid() == int(parent):
-                time.sleep(0.1)
-            os._exit(FAILED)
-
-        threading.Thread(target=watch, daemon=True).start()
 
 
 def free_port() -> int:

@@ -38,7 +38,7 @@ from launchers.slurm.submission import Submission, submitting
 from launchers.status import is_run
 from launchers.summaries import print_results
 from launchers.sweeps.handouts import DISMISSED, PARAMETERS_VARIABLE, Handout, handouts, own_handout
-from launchers.sweeps.lifeline import wandb_command
+from launchers.processes.lifeline import wandb_command
 from launchers.sweeps.runner import (
     BUSY_SECONDS,
     Placement,

@@ -17,7 +17,7 @@ from typing import Any
 
 from harness import signals
 from launchers.processes.exits import FAILED
-from launchers.sweeps.lifeline import stop_with_parent
+from launchers.processes.lifeline import end_with_parent
 from sharding.files.atomic import writing
 from sharding.files.lock import FolderLock, live_holder
 from sharding.files.records import Record
@@ -80,7 +80,7 @@ def outlive_the_agents_kill() -> None:
     sys.stdout.flush()
     parent, passed_on = os.getpid(), len(signals.received)
     if not (child := os.fork()):
-        stop_with_parent(parent)
+        end_with_parent(parent, signal.SIGTERM)
         return
     while not (ended := os.waitpid(child, os.WNOHANG))[0]:
         time.sleep(0.02)

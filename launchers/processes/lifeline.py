@@ -1,6 +1,6 @@
-"""A SIGKILL cannot be caught, so a process that has something to save or to cancel watches for its parent's.
+"""End a process when its parent is gone. A parent that gets a SIGKILL cannot pass it on.
 
-Run as a file, with the parent's process id and then W&B's own arguments, this is a `wandb` command that does so.
+Run as a file, with the parent's process id and then W&B's own arguments, this is a `wandb` command that ends so.
 """
 
 import os
@@ -11,13 +11,13 @@ import threading
 import time
 
 
-def stop_with_parent(parent: int) -> None:
-    """This process gets a TERM when that one is gone."""
+def end_with_parent(parent: int, ending: signal.Signals) -> None:
+    """Send this process the signal `ending` when `parent` is gone. TERM lets it save first."""
 
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.1)
-        os.kill(os.getpid(), signal.SIGTERM)
+        os.kill(os.getpid(), ending)
 
     threading.Thread(target=watch, daemon=True).start()
 
@@ -28,5 +28,5 @@ def wandb_command(*arguments: str) -> list[str]:
 
 
 if __name__ == "__main__":
-    stop_with_parent(int(sys.argv.pop(1)))
+    end_with_parent(int(sys.argv.pop(1)), signal.SIGTERM)
     runpy.run_module("wandb", run_name="__main__")
