@@ -8,7 +8,7 @@ from harness.terminal import printable
 def print_table(
     header: Sequence[str], rows: Sequence[Sequence[object]], align: Callable[[str, int], str] = str.rjust
 ) -> None:
-    """A column with nothing under its header is left out."""
+    """Print aligned columns. One with nothing under its header is left out."""
     columns = [[printable(str(cell)) for cell in column] for column in zip(header, *rows, strict=True)]
     columns = [column for column in columns if any(column[1:])]
     widths = [max(map(len, column)) for column in columns]

@@ -23,7 +23,7 @@ SIZING_KEYS = ("protocol.", "data.")  # their numbers, such as a budget, decide 
 
 
 def print_notices(config: Config, benchmark: Benchmark, known: Collection[str] = ()) -> set[str]:
-    """What the run will say of its data when it starts, except for the `known` lines. Returns them all."""
+    """Print what the run will say of its data at its start, except for the `known` lines. Returns them all."""
     chosen, doubtful = notices(config, benchmark), doubts(config, benchmark)
     for line in chosen:
         if line not in known:
@@ -58,13 +58,13 @@ class Preflight:
         return self.datasets[key]
 
     def data_at_hand(self, config: Config, out: Path) -> Dataset | None:
-        """None if the data cannot be opened: results outlive their data."""
+        """The data of the run in `out`, or None if it cannot be opened: results outlive their data."""
         with suppress(InputError):
             return self.dataset(config, recorded_results(out))
         return None
 
     def check(self, config: Config, out: Path) -> Forecast | None:
-        """The run's forecast, if the data or its published size is known."""
+        """Raise what the run would refuse. Returns its forecast, if the data or its published size is known."""
         with stored_in(out):
             check_same_experiment(out, config)
             backbone_summary(config)  # fetched now, because a compute node may have no network

@@ -223,7 +223,7 @@ def _schedules(settings: Settings) -> Config:
     return _validate({key: value for key, value in settings.items() if key.startswith(("train.", "stages."))})
 
 
-def _beside_muon(settings: Settings, layer: Settings) -> Settings:
+def _muon_rest(settings: Settings, layer: Settings) -> Settings:
     """Where `layer` brings in Muon, the optimiser that it replaces keeps the other parameters, at its own rates."""
     kept = {}
     for key in (key for key, value in layer.items() if key.endswith(".optimizer") and value == "muon"):
@@ -233,7 +233,7 @@ def _beside_muon(settings: Settings, layer: Settings) -> Settings:
 
 
 def _apply(settings: Settings, layer: Settings) -> None:
-    settings |= _beside_muon(settings, layer)
+    settings |= _muon_rest(settings, layer)
     for key, value in layer.items():
         if value is not None:
             settings |= dict.fromkeys(RIVALS.get(key, ()))
@@ -284,9 +284,8 @@ def _located(settings: Settings) -> Settings:
             located[key] = plugins.absolute(value)
     path = settings.get("data.path")
     if isinstance(path, str) and path != "demo":
-        located["data.path"] = "::".join(
-            map(_absolute, re.split(r"::(?![^\[]*])", path))
-        )  # but not within [an IPv6 host]
+        addresses = re.split(r"::(?![^\[]*])", path)  # but not within [an IPv6 host]
+        located["data.path"] = "::".join(map(_absolute, addresses))
     return located
 
 

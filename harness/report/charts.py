@@ -269,7 +269,7 @@ class Panels(Lines):
 
 
 def render(chart: Chart, kind: str) -> bytes:
-    """`kind` is svg, pdf or png."""
+    """The chart as a file's contents. `kind` is svg, pdf or png."""
     content = io.BytesIO()
     metadata = {"svg": dict.fromkeys(("Creator", "Date", "Format", "Type")), "pdf": {"CreationDate": None}}.get(kind)
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():

@@ -63,12 +63,8 @@ class Run:
     @cached_property
     def experiment(self) -> dict[str, Any]:
         """All that decides the result."""
-        views = self.results.get("classifier_views", 0)
-        return (
-            compared_settings(self.config)
-            | self._facts
-            | {"preset": self.config.preset, "train.classifier_views": views}
-        )
+        own = {"preset": self.config.preset, "train.classifier_views": self.results.get("classifier_views", 0)}
+        return compared_settings(self.config) | self._facts | own
 
     @cached_property
     def changed(self) -> list[str]:

@@ -105,13 +105,12 @@ def choose(
     outline: Outline,
     grown: Grown | None = None,
 ) -> Choice:
-    """`old` ran the same code. Without `grown`, it had the same data too."""
+    """The furthest checkpoint to take from `old`, which ran the same code, and without `grown` the same data."""
     partings = [parting(old.config, old.classes, config, classes_of(benchmark), outline)]
     if "weights" in differences(old.identity, planned_identity(config)):
         partings.append(Parting(START, "the backbone's pretrained weights differ"))
-    if benchmark.dataset.details.get("transparent") and "dropped-alpha" in {*old.config.kept_rules} - {
-        *config.kept_rules
-    }:
+    dropped_alpha = "dropped-alpha" in old.config.kept_rules and "dropped-alpha" not in config.kept_rules
+    if dropped_alpha and benchmark.dataset.details.get("transparent"):
         partings.append(Parting(START, "it ignored the transparency of its images"))
     if grown and grown.reason:
         partings.append(Parting((grown.kept_tasks, 0), grown.reason))

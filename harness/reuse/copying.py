@@ -15,7 +15,7 @@ from sharding.files.atomic import atomically, reading, write_atomically, writing
 
 
 def copy_reused(choice: Choice, out: Path, start: Mapping[str, Any]) -> None:
-    """The checkpoints appear all at once, so a kill leaves either all that is reused or a run that has not begun."""
+    """Copy the checkpoints and the log. The former appear at once, so a kill leaves all of them or none."""
     assert choice.entry is not None
     log = choice.old.folder / "metrics.jsonl"
     with writing(out / "checkpoints"), atomically(out / "checkpoints") as folder:
@@ -31,9 +31,8 @@ def copy_reused(choice: Choice, out: Path, start: Mapping[str, Any]) -> None:
             _rewind(last, before, choice)
         store.add(choice.entry.task, choice.entry.final and not choice.rewinds, last)
         with reading(log):
-            write_atomically(
-                out / log.name, log.read_bytes()[: last.progress["metrics_bytes"]] if log.exists() else b""
-            )
+            logged = log.read_bytes() if log.exists() else b""
+        write_atomically(out / log.name, logged[: last.progress["metrics_bytes"]])
 
 
 def _read(choice: Choice, entry: Entry, folder: Path) -> Checkpoint:

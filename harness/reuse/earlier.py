@@ -53,7 +53,7 @@ class Earlier:
 
     @cached_property
     def images(self) -> list[TaskImages] | None:
-        """The first release kept no list of them. It can be made again while the run's data is still in its place."""
+        """Each task's images. The first release kept no list, so one is made while its data is still in its place."""
         try:
             check_commands(self.config)
         except InputError:  # so its data is not opened
@@ -93,14 +93,14 @@ def is_run(folder: Path) -> bool:
 
 
 def open_run(folder: Path) -> Earlier | None:
-    """None if it has not started."""
+    """The run in `folder`, or None if it has not started."""
     config, results = read_config(folder), recorded_results(folder)
     check_own_files(folder, config)
     return Earlier(folder, config, results) if results else None
 
 
 def runs_under(sweep: Path) -> list[Earlier]:
-    """Take `with_code_of` of each before asking for its `sweep_settings`."""
+    """The runs in a sweep's folder. Take `with_code_of` of each before asking for its `sweep_settings`."""
     found = []
     for path in sorted(sweep.glob("*/checkpoints")):
         with suppress(InputError):  # another program's folder, or a run that is damaged

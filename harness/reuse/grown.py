@@ -70,7 +70,7 @@ def _scored_copies(benchmark: Benchmark, index: int, found: dict[str, Ids]) -> i
 
 
 def grown_from(old: Earlier, config: Config, plain: Benchmark) -> Grown:
-    """`plain` is what `config` gives with no earlier run."""
+    """The tasks that keep `old`'s images, as far as can be. `plain` is what `config` gives with no earlier run."""
     if old.images is None:
         return Grown(plain, 0, "its data differs, and it kept no checksums by which to find its images", {}, [])
     if config.protocol.imbalance:

@@ -86,9 +86,8 @@ def _dependencies(config: Config, classes: Classes, outline: Outline) -> dict[Po
         found[task, 0]["the list of its classes"] = list(names)
         found[task, 0] |= method.reads_ahead(config, Task(task, bounds))
         quota = {"the number of exemplars a class": exemplar_quota(config, Task(task, bounds))}
-        if method.uses_memory and not _has_plain_schedules(
-            config
-        ):  # its phases may depend on results, which no outline knows
+        # Its phases may depend on results, which no outline knows.
+        if method.uses_memory and not _has_plain_schedules(config):
             found[task, 0] |= quota
         for phase, step in enumerate(steps):
             due = [key for key, stage in waiting.items() if stage == step.name or (task and stage == SECOND_TASK)]
@@ -105,7 +104,7 @@ def _dependencies(config: Config, classes: Classes, outline: Outline) -> dict[Po
 
 
 def parting(old: Config, old_classes: Classes, new: Config, new_classes: Classes, outline: Outline) -> Parting:
-    """`outline` is the new experiment's."""
+    """Where two experiments first differ. `outline` is the new one's."""
     before, after = _dependencies(old, old_classes, outline), _dependencies(new, new_classes, outline)
     shared = min(len(old_classes), len(new_classes))
     for at in sorted(position for position in before.keys() | after.keys() if position[0] < shared):

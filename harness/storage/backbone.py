@@ -16,7 +16,7 @@ def backbone_summary(config: Config) -> dict[str, Any] | None:
 
 
 def store_backbone(folder: Path, config: Config) -> None:
-    """A method that freezes it as it is gets the very same file, which is named by its content."""
+    """Save the backbone among the checkpoints. A method that freezes it as it is shares that file."""
     if is_pretrained(config.model.backbone) and not (source := source_of(config.model)).stored:
         file = Checkpoints(folder / "checkpoints").write_frozen(build_extractor(config))
         BACKBONE.write(folder, source.summary() | {"architecture": source.architecture, "file": file})

@@ -46,7 +46,7 @@ def _state_without(method: nn.Module, parts: Mapping[str, nn.Module]) -> dict[st
 
 
 class Checkpoints:
-    """`start` goes into each header: the part of `results.json` that says which experiment and data this is."""
+    """A run's `checkpoints/`. Each header gets `start`, which says which experiment and data this is."""
 
     def __init__(self, folder: Path, start: Mapping[str, Any] | None = None) -> None:
         self.folder, self.start = folder, {} if start is None else start
@@ -69,7 +69,7 @@ class Checkpoints:
         return self._write("frozen", module.state_dict(), {})
 
     def add(self, task: int, final: bool, own: Checkpoint) -> None:
-        """`own` holds only the weights that are in no frozen file."""
+        """Write the next entry. `own` holds only the weights that are in no frozen file."""
         tensors = {f"weights/{name}": value for name, value in own.weights.items()}
         tensors |= {f"extras/{name}": value for name, value in own.extras.items()}
         earlier = self.entries()
@@ -89,7 +89,7 @@ class Checkpoints:
 
     @staticmethod
     def load_own(entry: Entry) -> Checkpoint:
-        """Without the weights that are in frozen files."""
+        """The checkpoint without the weights that are in frozen files."""
         tensors, found = safetensors.torch.load(verified(entry.path)), header(entry.path)
         weights, extras = section(tensors, "weights/"), section(tensors, "extras/")
         return Checkpoint(found["progress"], weights, extras, found["frozen"], found.get("start", {}))

@@ -34,13 +34,13 @@ class Entry:
 
 
 def entries(folder: Path) -> list[Entry]:
-    """Oldest first."""
+    """The checkpoints in a folder, oldest first."""
     matches = [(NAME.fullmatch(path.name), path) for path in folder.glob("*.safetensors")]
     return sorted(Entry(int(m[1]), int(m[2]), m[3] == "final", path) for m, path in matches if m)
 
 
 def finals(folder: Path) -> dict[int, Entry]:
-    """By task. A task has a second one only if its first was damaged."""
+    """The final checkpoints, by task. A task has a second one only if its first was damaged."""
     return {entry.task: entry for entry in entries(folder) if entry.final}
 
 
@@ -60,7 +60,7 @@ def verified(path: Path) -> bytes:
 
 
 def header(path: Path) -> dict[str, Any]:
-    """Of an entry's file. It does not read the tensors, so the checksum is not compared."""
+    """The header of an entry's file. It does not read the tensors, so the checksum is not compared."""
     with reading(path):
         try:
             with path.open("rb") as file:
@@ -76,5 +76,5 @@ def header(path: Path) -> dict[str, Any]:
 
 
 def frozen_files(entry: Entry) -> dict[str, Path]:
-    """By the name of the module."""
+    """The frozen files that an entry needs, by the name of the module."""
     return {module: entry.path.with_name(name) for module, name in header(entry.path)["frozen"].items()}

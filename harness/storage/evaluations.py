@@ -21,7 +21,7 @@ def write_evaluation(folder: Path, name: str, fields: dict[str, Any]) -> None:
 
 
 def read_evaluations(folder: Path) -> dict[str, dict[str, Any]]:
-    """By name, without those of a model that the folder no longer holds."""
+    """The run's evaluations by name, without those of a model that the folder no longer holds."""
     models = {entry.path.name for entry in finals(folder / "checkpoints").values()}
     names = [path.stem for path in sorted(folder.glob(f"{FOLDER}/*.json")) if EVALUATION_NAME.fullmatch(path.stem)]
     found = {name: record(name).read(folder) or {} for name in names}

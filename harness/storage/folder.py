@@ -30,7 +30,7 @@ Results = dict[str, Any]
 
 
 def read_results(folder: Path) -> Results | None:
-    """None until the run has started."""
+    """The contents of `results.json`, or None until the run has started."""
     results = RESULTS.read(folder)
     if results is None:
         return None
@@ -77,7 +77,7 @@ def read_config(folder: Path) -> Config:
 
 
 def logged_step(text: bytes) -> dict[str, Any] | None:
-    """None for a line of the log that is cut, blank or not ours."""
+    """A line of the log, parsed. None if it is cut, blank or not ours."""
     with suppress(ValueError):
         line = json.loads(text)
         if isinstance(line, dict) and {"task", "stage", "step", "loss"} <= line.keys():
@@ -166,7 +166,7 @@ def check_own_files(folder: Path, config: Config) -> None:
 
 
 def warn_of_lost_model(folder: Path, task: int) -> None:
-    """Results outlive their checkpoints, but the user should hear of it while a copy may still exist."""
+    """Warn if the task's model cannot be loaded. The results stand, but a copy may not exist for long."""
     entry = finals(folder / "checkpoints").get(task)
     try:
         missing = [path for path in frozen_files(entry).values() if not path.exists()] if entry else []

@@ -96,16 +96,13 @@ def data_of(dataset: Dataset) -> Data:
 
 
 def planned_identity(config: Config, dataset: Dataset | None = None) -> Identity:
-    """That of a run that would start now. Without `dataset`, its data is not known."""
+    """The identity of a run that would start now. Without `dataset`, its data is not known."""
     code = {}
     for reference in config.own_code:
         with suppress(InputError):  # results outlive their code
             code[resolve.placeless(reference)] = source_hashes(reference)
-    return Identity(config, data_of(dataset) if dataset else None, _weights(config), code)
-
-
-def _weights(config: Config) -> Weights | None:
-    return _of_backbone(current_source(config.model).summary()) if is_pretrained(config.model.backbone) else None
+    weights = _of_backbone(current_source(config.model).summary()) if is_pretrained(config.model.backbone) else None
+    return Identity(config, data_of(dataset) if dataset else None, weights, code)
 
 
 def _of_backbone(summary: dict[str, Any]) -> Weights:
@@ -113,7 +110,7 @@ def _of_backbone(summary: dict[str, Any]) -> Weights:
 
 
 def stored_identity(folder: Path, config: Config, results: Results) -> Identity:
-    """That of the run in `folder`, from its `read_config` and `recorded_results`. It executes nothing."""
+    """The identity of the run in `folder`, from its `read_config` and `recorded_results`. It executes nothing."""
     held_out: Split = "train" if config.data.validation_per_class or config.data.test_fraction else "test"
 
     def listed() -> Iterator[Listed]:
@@ -187,9 +184,8 @@ def named_parts(runs: Sequence[Identity]) -> list[dict[str, str | None]]:
 
 def _name_among(weights: Weights, runs: Sequence[Identity]) -> str:
     known = {run.weights.settings for run in runs if run.weights and run.weights.sha256 == weights.sha256} - {None}
-    return weights.sha256[:8] + (
-        f" with settings {weights.settings[:8]}" if weights.settings and len(known) > 1 else ""
-    )
+    settings = f" with settings {weights.settings[:8]}" if weights.settings and len(known) > 1 else ""
+    return weights.sha256[:8] + settings
 
 
 def check_same_experiment(folder: Path, config: Config, dataset: Dataset | None = None) -> None:

@@ -20,6 +20,7 @@ from sharding.files.atomic import make_folder
 from sharding.files.records import Record
 
 log = logging.getLogger(__name__)
+FORMAT = 1
 SUFFIX = ".rows.json"  # each study has a file of its own, since several may share a folder and start at once
 REMEDY = "Delete it, and run the study's `cil sweep` again."
 
@@ -55,10 +56,6 @@ def digest(config: Config) -> str:
     return hashlib.sha256(json.dumps(experiment_settings(config), sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _record(file_name: str) -> Record:
-    return Record(file_name, 1, REMEDY)
-
-
 def _listing(study: str, entry: dict[str, Any]) -> Listing:
     label, own = RowLabel(study, str(entry["row"])), str(entry["digest"])
     winner = TypeAdapter(Winner).validate_python(entry["winner"]) if "winner" in entry else None
@@ -71,7 +68,7 @@ def _entry(listing: Listing) -> dict[str, Any]:
 
 
 def _read(path: Path) -> list[Listing]:
-    if (fields := _record(path.name).read(path.parent)) is None:
+    if (fields := Record(path.name, FORMAT, REMEDY).read(path.parent)) is None:
         return []
     try:
         return [_listing(str(fields["study"]), run) for run in fields["runs"]]
@@ -96,6 +93,6 @@ def record_labels(out: Path, runs: Iterable[Listing]) -> None:
         listings += [listing for listing in stored if listing.digest not in digests]
         if listings != stored:
             make_folder(out, "Choose another --out.")
-            _record(path.name).write(out, {"study": study, "runs": list(map(_entry, listings))})
+            Record(path.name, FORMAT, REMEDY).write(out, {"study": study, "runs": list(map(_entry, listings))})
     except (InputError, RunError) as error:
         log.warning(f"The study's row labels were not saved for its report. {error}")

@@ -86,7 +86,7 @@ def _settings(config: Config, sections: tuple[str, ...] = ("",)) -> dict[str, An
 def _protocol_departures(
     config: Config, results: Results, orders: Collection[Any], theirs: Config, their_orders: Collection[Any]
 ) -> list[str] | None:
-    """None if the protocol is another one."""
+    """How the run's protocol departs from the published one. None if it is another protocol altogether."""
     ours = {str(order) for order in orders or [config.protocol.order]}
     published = {str(order) for order in their_orders or [theirs.protocol.order]}
     sections = ("protocol.", "data.")

@@ -20,12 +20,7 @@ LINK = Record("wandb/run.json", 1, "Delete it, and the run is uploaded as a new 
 Row = dict[str, Any]
 EACH_STEP = ("loss", "lr", "step", "images_per_second", "data_wait")  # and the method's named losses
 EACH_TASK = ("eval/accuracy", "eval/top5")  # and eval/task_0, eval/task_1, ..., and the method's other scores
-SO_FAR = (
-    "avg",
-    "last",
-    "avg_top5",
-    "last_top5",
-)  # after each task too, as Hyperband counts a metric's rows
+SO_FAR = ("avg", "last", "avg_top5", "last_top5")  # after each task too, as Hyperband counts a metric's rows
 FINAL = (*SO_FAR, "bwt", "fwt", "forgetting", "params_millions")
 
 
@@ -45,7 +40,7 @@ class Link:
 
 
 def read_link(folder: Path) -> Link:
-    """A new one if the run has none."""
+    """The run's link to W&B, or a new one if it has none."""
     return Link(**LINK.read(folder) or {})
 
 

@@ -80,7 +80,7 @@ class Mirror:
                 self.on_stop()
 
     def close(self, seconds: float, interrupted: bool = False) -> bool:
-        """Whether it sent everything in time. It is gone afterwards."""
+        """End the process, and return whether it sent everything in time."""
         deadline = time.monotonic() + seconds
         if self.asked.wait(STOPPING_SECONDS):
             self._tell("interrupted" if interrupted else "done")
@@ -106,7 +106,7 @@ class Mirror:
 
 
 def _draw_figures(folder: Path) -> None:
-    """Here, where the report's imports are already paid for."""
+    """Save a finished run's figures for the mirror. This process has already paid for the report's imports."""
     try:
         if finished_results(folder):
             from harness.report import figure_images

@@ -77,7 +77,7 @@ class Connection:
             self.on_stop()
 
     def send(self, ending: bool = False) -> None:
-        """The last row waits for `ending`, when its figures have been drawn."""
+        """Log the new rows. The last waits for `ending`, when its figures have been drawn."""
         for position, row in self.history.read():
             if "stage" in row or "eval/classes" in row:
                 self._log(position, row)
@@ -99,7 +99,7 @@ class Connection:
             self.next_position = position + 1
 
     def _is_wanted_again(self) -> bool:
-        """The agent sends the same TERM when it is stopped itself and when the server stops a trial, so we ask."""
+        """Ask the server whether it still wants this trial. The agent's TERM does not say who has stopped it."""
         names = {"entity": self.run.entity, "project": self.run.project, "run": self.run.id}
         try:  # the public interface does not show these flags
             answer: dict[str, Any] = wandb.Api()._service_api.execute_graphql(STOP_FLAGS, variables=names, timeout=10)

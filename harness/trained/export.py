@@ -24,11 +24,9 @@ def _preprocessing(config: Config, value_range: ValueRange | None) -> dict[str, 
         "squash": f"Cut out the central {share} of the height and of the width.",
         "centre": f"Cut out a central square whose side is {share} of the shorter side.",
     }[crop]
-    ground = (
-        ""
-        if "dropped-alpha" in config.kept_rules
-        else " Lay a transparent image on white, or on black if its ink is light."
-    )
+    to_rgb = "Convert to RGB."
+    if "dropped-alpha" not in config.kept_rules:
+        to_rgb += " Lay a transparent image on white, or on black if its ink is light."
     found: dict[str, Any] = {
         "size": size,
         "crop": crop,
@@ -36,7 +34,7 @@ def _preprocessing(config: Config, value_range: ValueRange | None) -> dict[str, 
         "mean": config.augment.mean,
         "std": config.augment.std,
         "steps": [
-            f"Convert to RGB.{ground}",
+            to_rgb,
             cut,
             f"Resize to {size} by {size} pixels, {config.augment.interpolation} with antialiasing.",
             "Divide by 255, subtract mean and divide by std.",

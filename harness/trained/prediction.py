@@ -34,7 +34,7 @@ def image_files(paths: Sequence[Path]) -> list[Path]:
 
 
 def predict(method: Method, files: Sequence[Path], top: int, value_range: ValueRange | None) -> Iterator[Best]:
-    """Images are prepared as in evaluation."""
+    """The `top` classes of each file, which is prepared as in evaluation."""
     model, crop, normalise = method.model, evaluation_crop(method.config), augmentation(method.config)
     drops_alpha = "dropped-alpha" in method.config.kept_rules
     for start in range(0, len(files), FILES_AT_ONCE):

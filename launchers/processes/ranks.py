@@ -36,7 +36,7 @@ class SignalRelay:
         self.instead, self.passed_on = instead, 0
 
     def pause(self, children: Collection[subprocess.Popen[bytes]]) -> None:
-        """Call it in a loop that waits for them."""
+        """Sleep briefly, and pass on what has come. Call it in a loop that waits for the children."""
         time.sleep(0.02)
         for number in signals.received[self.passed_on :]:
             self.passed_on += 1

@@ -114,7 +114,7 @@ class Batch:
 
 
 def _has_work_left(sweep: Path) -> bool:
-    """Each trial records its end before it asks, so of two that end together at least one hears no."""
+    """Whether a trial's job will still train. Each records its end first, so of two that end together one hears no."""
     queue, folders = Queue(), (path.parents[1] for path in sweep.glob("*/slurm/job.json"))
     with suppress(RunError):
         jobs = {folder: job for folder in folders if (job := queue.live_job(folder))}
@@ -123,7 +123,7 @@ def _has_work_left(sweep: Path) -> bool:
 
 
 def results_mark(out: Path) -> str:
-    """It changes as soon as a start has taken up the folder."""
+    """A checksum of the results, which changes as soon as a start has taken up the folder."""
     path = out / RESULTS.name
     return digest(path.read_bytes() if path.is_file() else b"")
 

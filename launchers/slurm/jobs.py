@@ -58,7 +58,7 @@ def read_job(folder: Path) -> Job | None:
 
 
 def cancel(job: Job) -> None:
-    """The job saves, and stays cancelled. Its id alone could name another job, on the login node's own cluster."""
+    """Cancel the job, which saves first. Its id alone could name another job, on the login node's own cluster."""
     slurm_output("scancel", *([f"--clusters={job.cluster}"] if job.cluster else []), job.id)
 
 

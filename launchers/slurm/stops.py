@@ -48,7 +48,7 @@ class OwnJob:
 
 
 def cause_of_stop(job_id: str, warning_seconds: int) -> str | None:
-    """None if SLURM does not answer.
+    """Why the job is being stopped, in words, or None if SLURM does not answer.
 
     The signal does not tell: TERM serves every cause, and a site may announce preemption with the time limit's USR2.
     Nor does the state, which is COMPLETING for as long as a job that SLURM ends has a process left.
@@ -69,7 +69,7 @@ def cause_of_stop(job_id: str, warning_seconds: int) -> str | None:
 
 
 def requeue_unless_ending(job_id: str) -> None:
-    """A job that is still running was only warned, of its time limit or of preemption, and ends for good if it exits.
+    """Queue the job again if it is still running: it was only warned, and would end for good when it exits.
 
     Any other is already being requeued by SLURM, or was cancelled, and `scontrol requeue` would bring it back.
     """

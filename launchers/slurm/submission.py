@@ -41,7 +41,7 @@ def occupant(folder: Path, queue: Queue) -> str | None:
 
 @contextmanager
 def submitting(out: Path) -> Iterator[None]:
-    """Two commands must not both find a run idle and queue it. A refusal leaves no folder that was not there."""
+    """Keep other commands from queueing a run in `out` meanwhile. A refusal leaves no folder that was not there."""
     require_slurm()
     made = [folder for folder in (out / "slurm", out / "code", out, *out.parents) if not folder.exists()]
     try:
@@ -84,7 +84,7 @@ def take_snapshot(out: Path, configs: Iterable[Config]) -> Snapshot:
 
 
 def _placed(config: Config, resources: Resources) -> Config:
-    """A job that was given GPUs must fail, and not train on the CPU, if PyTorch cannot use them."""
+    """`config` with the job's device, so that a job whose GPUs are unusable does not train on the CPU."""
     if config.engine.device != "auto" or resources.gpu.per_node is None:
         return config
     return config.changed("engine", device="cuda" if resources.gpu.per_node else "cpu")
@@ -101,7 +101,7 @@ class Submission:
         self.executor = Executor(out, self.snapshot.folder, resources, len(runs), parallel)
 
     def queue(self, source: Path | None = None, replaces: str | None = None) -> list[Job]:
-        """Call it inside `submitting`. A run starts from `source`, and a sweep's trial from the sweep's other runs."""
+        """Queue the runs, inside `submitting`. A run starts from `source`, and a trial from its sweep's other runs."""
         resources = self.resources
         own = [self.snapshot.folder, *(path for run in self.runs for path in (run, run / "slurm" / "config.yaml"))]
         new = [path for path in own if not path.exists()]

@@ -31,6 +31,7 @@ from harness.terminal import command
 from harness.tracking.supervisor import StoppedByWandb, mirror, upload
 from launchers.preflight import Preflight
 from launchers.processes.exits import STOPPED
+from launchers.processes.lifeline import wandb_command
 from launchers.processes.ranks import PARENT_VARIABLE, SignalRelay, cil_command, run_ranks
 from launchers.slurm.follow import follow
 from launchers.slurm.jobs import cancel
@@ -38,7 +39,6 @@ from launchers.slurm.submission import Submission, submitting
 from launchers.status import is_run
 from launchers.summaries import print_results
 from launchers.sweeps.handouts import DISMISSED, PARAMETERS_VARIABLE, Handout, handouts, own_handout
-from launchers.processes.lifeline import wandb_command
 from launchers.sweeps.runner import (
     BUSY_SECONDS,
     Placement,

@@ -60,13 +60,13 @@ def _folder(out: Path, sweep: str) -> Path:
 
 
 def handouts(out: Path, sweep: str) -> list[Handout]:
-    """The oldest first."""
+    """All that a sweep has handed out, the oldest first."""
     files = sorted(_folder(out, sweep).glob("config-*.yaml"), key=lambda file: file.stat().st_mtime_ns)
     return [Handout(out, sweep, file.stem.removeprefix("config-")) for file in files]
 
 
 def own_handout(out: Path) -> Handout:
-    """The one that an agent has started this process for."""
+    """The handout that an agent has started this process for."""
     return Handout(out, os.environ.get("WANDB_SWEEP_ID", ""), os.environ.get("WANDB_RUN_ID", ""))
 
 

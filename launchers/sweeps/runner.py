@@ -41,6 +41,7 @@ from sharding.loaders.threads import usable_cores
 
 log = logging.getLogger(__name__)
 BUSY_SECONDS = 10  # between looks at a trial that another process or job has in hand
+STOPPED_MESSAGE = "Stopped. Run the same command to continue; finished trials are kept."
 
 
 def slot_variables(slot: int, slots: int, nproc: int, gpus: int) -> dict[str, str]:
@@ -102,9 +103,6 @@ def run_here(trials: Sequence[Trial], slots: int, nproc: int) -> dict[Path, str]
                     running[slot] = trial, _start(trial, Path(scratch), slot, slots, nproc)
             relay.pause([process for _, process in running.values()])
     return outcomes
-
-
-STOPPED_MESSAGE = "Stopped. Run the same command to continue; finished trials are kept."
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice, product
 from random import Random
 from statistics import NormalDist
 from typing import Any, Literal, Self
@@ -176,7 +177,9 @@ class SweepFile:
         total = math.prod(sizes.values())
         count = min(count or total, total)
         self._check_size(count)
-        return [self._grid_point(sizes, index) for index in range(count)]
+        # The last parameter changes fastest, and none gets beyond its first `count` values.
+        axes = [[free[key].on_grid(index) for index in range(min(size, count))] for key, size in sizes.items()]
+        return [dict(zip(sizes, values, strict=True)) for values in islice(product(*axes), count)]
 
     def grid_sizes(self, fixed: Mapping[str, Any], with_max: bool = False) -> dict[str, int]:
         sizes = {}
@@ -187,13 +190,6 @@ class SweepFile:
                 raise InputError(f"{key} has no values, since a q_uniform grid stops short of max. Raise max.")
             sizes[key] = size
         return sizes
-
-    def _grid_point(self, sizes: Mapping[str, int], index: int) -> Settings:
-        """The grid's point at `index`, found without listing them all. The last parameter changes fastest."""
-        places = {}
-        for key in reversed(list(sizes)):
-            index, places[key] = divmod(index, sizes[key])
-        return {key: self.parameters[key].on_grid(places[key]) for key in sizes}
 
     def _check_size(self, trials: int) -> None:
         if trials > MAX_TRIALS:
@@ -244,7 +240,7 @@ def load_sweep(source: str) -> SweepFile:
     return SweepFile(header.name or name, header, parameters, content)
 
 
-def _of_metric(sweep: SweepFile, steered: bool) -> Iterator[str]:
+def _metric_doubts(sweep: SweepFile, steered: bool) -> Iterator[str]:
     header = sweep.header
     if not (metric := header.metric):
         if steered and (header.method == "bayes" or header.early_terminate):
@@ -267,7 +263,7 @@ def _of_metric(sweep: SweepFile, steered: bool) -> Iterator[str]:
 
 def doubts(sweep: SweepFile, overrides: Settings, steered: bool) -> Iterator[str]:
     """What the file allows, but its author hardly meant. `steered` says that W&B's server chooses the trials."""
-    yield from _of_metric(sweep, steered)
+    yield from _metric_doubts(sweep, steered)
     for key, parameter in sweep.parameters.items():
         if key not in overrides and parameter.kind.endswith("log_uniform") and parameter.min > 0:
             sign = -1 if parameter.kind.startswith("inv_") else 1

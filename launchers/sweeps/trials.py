@@ -73,10 +73,6 @@ def outdated(config: Config, folder: Path, preflight: Preflight) -> list[str]:
     return [part for part in PARTS if part in found]
 
 
-def _is_of_a_release(stored: Config) -> bool:
-    return "scored-copies" in stored.kept_rules  # no newer run has this rule, unless it ends a release's sweep
-
-
 class Folders:
     """Gives an experiment the folder under `out` that already holds it, whatever that is called, or else a new one.
 
@@ -93,7 +89,8 @@ class Folders:
         self._data_checked: dict[tuple[Path, str | None], bool] = {}
         for folder, stored in _stored_runs(out):
             self._add(folder, stored)
-        self.released = [folder for folder, stored in self.runs.items() if _is_of_a_release(stored)]
+        # Runs that a release made. No newer run has this rule, unless it ends a release's sweep.
+        self.released = [folder for folder, stored in self.runs.items() if "scored-copies" in stored.kept_rules]
 
     def _add(self, folder: Path, config: Config) -> None:
         if folder not in self.runs:
@@ -126,10 +123,8 @@ class Folders:
     def _has_data(self, folder: Path, path: str | None) -> bool:
         """Whether the run in `folder` had the data that is at `path`, as far as can be told."""
         if (folder, path) not in self._data_checked:
-            run, dataset = (
-                identity_in(folder),
-                self.preflight.data_at_hand(self.runs[folder].changed("data", path=path), folder),
-            )
+            run = identity_in(folder)
+            dataset = self.preflight.data_at_hand(self.runs[folder].changed("data", path=path), folder)
             self._data_checked[folder, path] = not (run and run.data and dataset) or run.data.is_same(data_of(dataset))
         return self._data_checked[folder, path]
 

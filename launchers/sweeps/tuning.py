@@ -94,10 +94,8 @@ def _divided_order(config: Config, count: int, preflight: Preflight) -> tuple[li
     empty = np.flatnonzero(np.bincount(dataset.labels["train"], minlength=len(names)) == 0).tolist()
     first = class_order(whole.changed("protocol", order="natural").protocol, names, empty)[:count]
     order = class_order(whole.protocol, names, empty)
-    tuned, final = (
-        [names[label] for label in order if label in first],
-        [names[label] for label in order if label not in first],
-    )
+    tuned = [names[label] for label in order if label in first]
+    final = [names[label] for label in order if label not in first]
     if not tuned or not final:
         raise InputError(f"`tune: classes` takes {len(tuned)} of the {len(order)} classes. Both sides need some.")
     return tuned, final
@@ -128,9 +126,8 @@ class Tuning:
 
     def _trial(self, run: StudyRun, values: Settings) -> Trial:
         config = self._config(run, values, for_tuning=True)
-        return self.folders.trial(
-            f"{_row_name(run)} {_described(values)}", config, RowLabel(self.study.name, run.label)
-        )
+        label = f"{_row_name(run)} {_described(values)}"
+        return self.folders.trial(label, config, RowLabel(self.study.name, run.label))
 
     def _config(self, run: StudyRun, values: Settings, for_tuning: bool) -> Config:
         """The config of a tuning trial or of a final run. Only the former holds out validation images."""
@@ -147,9 +144,8 @@ class Tuning:
         folders, trials = Folders(self.place.out, self.place.preflight), []
         chosen = [(run, *won) for search, won in zip(self.searches, winners, strict=True) for run in search.runs]
         for (run, point, winner), label in zip(chosen, run_labels([run for run, _, _ in chosen]), strict=True):
-            trial = folders.trial(
-                label, self._config(run, point, for_tuning=False), RowLabel(self.study.name, run.label)
-            )
+            config = self._config(run, point, for_tuning=False)
+            trial = folders.trial(label, config, RowLabel(self.study.name, run.label))
             trials.append(replace(trial, winner=winner))
         return trials
 
@@ -187,10 +183,8 @@ def run_tuned_study(study: Study, overrides: Settings, place: Placement, count: 
     if place.preflight.dry_run and not all(finished_results(trial.folder) for trial in trials):
         runner.show(trials, apart)
         steps = sum(expected.steps for expected in forecasts.values() if expected)
-        print(
-            f"Then the winners have {len(likely)} final runs"
-            + (f", of about {steps:,} steps in all." if steps else ".")
-        )
+        cost = f", of about {steps:,} steps in all" if steps else ""
+        print(f"Then the winners have {len(likely)} final runs{cost}.")
         return
     if trials and not place.preflight.dry_run:
         print("Tuning each row on validation images.", flush=True)
