@@ -110,31 +110,6 @@ class _Fused(torch.autograd.Function):
         return grad_x, grad_weight, grad_bias, None, None, None, None
 
 
-def _batch_norm(
-    x: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    momentum: float,
-    eps: float,
-    across_ranks: bool,
-) -> Tensor:
-    """`F.batch_norm` in training mode, with one all-reduce forward and one backward."""
-    weight = torch.ones(x.shape[1], device=x.device) if weight is None else weight
-    bias = torch.zeros(x.shape[1], device=x.device) if bias is None else bias
-    # The compiler cannot trace the fused kernels, and fuses the plain operations itself.
-    if across_ranks and x.is_cuda and running_mean is not None and not torch.compiler.is_compiling():
-        return _Fused.apply(x, weight, bias, running_mean, running_var, momentum, eps)
-    add_up = all_sum if across_ranks else torch.detach
-    with torch.no_grad():
-        mean, var, count = _moments(x, add_up)
-        if running_mean is not None and running_var is not None:
-            running_mean += momentum * (mean - running_mean)
-            running_var += momentum * (var * count / (count - 1).clamp(min=1) - running_var)
-    return _Normalise.apply(x, weight, bias, torch.stack([mean, var, count]), eps, add_up)
-
-
 class _OwnBatchNorm(TorchFunctionMode):
     def __init__(self, across_ranks: bool) -> None:
         super().__init__()
@@ -154,9 +129,21 @@ class _OwnBatchNorm(TorchFunctionMode):
         momentum: float = 0.1,
         eps: float = 1e-5,
     ) -> Tensor:
+        """`F.batch_norm`, which in training makes one all-reduce forward and one backward."""
         if not training:
             return F.batch_norm(x, running_mean, running_var, weight, bias, False, momentum, eps)
-        return _batch_norm(x, running_mean, running_var, weight, bias, momentum, eps, self.across_ranks)
+        weight = torch.ones(x.shape[1], device=x.device) if weight is None else weight
+        bias = torch.zeros(x.shape[1], device=x.device) if bias is None else bias
+        # The compiler cannot trace the fused kernels, and fuses the plain operations itself.
+        if self.across_ranks and x.is_cuda and running_mean is not None and not torch.compiler.is_compiling():
+            return _Fused.apply(x, weight, bias, running_mean, running_var, momentum, eps)
+        add_up = all_sum if self.across_ranks else torch.detach
+        with torch.no_grad():
+            mean, var, count = _moments(x, add_up)
+            if running_mean is not None and running_var is not None:
+                running_mean += momentum * (mean - running_mean)
+                running_var += momentum * (var * count / (count - 1).clamp(min=1) - running_var)
+        return _Normalise.apply(x, weight, bias, torch.stack([mean, var, count]), eps, add_up)
 
 
 @functools.cache  # one class for all layers of a kind, so that they share compiled graphs
