@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from harness.benchmark.data import SIZES
 from harness.benchmark.orders import class_order, imagenet100_of, means_names
 from harness.benchmark.protocol import Benchmark
 from harness.config import Config
@@ -13,9 +14,7 @@ from sharding.errors import InputError, some
 from sharding.sources.splits import held_out_names
 
 # Of the classes that a preset learns. The ImageNet-100s are the lengths of the lists that `configs/orders.yaml` cites.
-TRAINING_IMAGES = {"cifar100": 50_000, "imagenet1000": 1_281_167, "der": 129_395, "pycil": 128_856}
-TRAINING_IMAGES |= {"tiny-imagenet": 100_000, "cub200": 5_994, "imagenet-r": 30_000}
-TRAINING_IMAGES |= {"cub200-pilot": 9_430, "imagenet-r-pilot": 24_000}
+TRAINING_IMAGES = {name: train for name, (_, train, _) in SIZES.items()} | {"der": 129_395, "pycil": 128_856}
 MUCH_LARGER = 3  # times data.image_size
 
 

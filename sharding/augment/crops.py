@@ -27,13 +27,8 @@ def view_count(crop: Crop, draw: Draw) -> int:
     return len(draw.keys)
 
 
-def chances(crop: Crop, draw: Draw) -> Sequence[Sequence[Chances]]:
-    """What `box` needs for each view of each image, [n][views]."""
-    return view_chances(crop, draw.keys, len(draw.ids))
-
-
 def view_chances(crop: Crop, keys: Keys | None, count: int) -> Sequence[Sequence[Chances]]:
-    """The same, for `count` images with the `keys` [views, count]."""
+    """What `box` needs for each view of each image, [count][views], from the `keys` [views, count]."""
     if crop.kind != "random" or keys is None:
         return [[()]] * count
     return uniform(keys.T, "box", 2 + 2 * TRIES).tolist()

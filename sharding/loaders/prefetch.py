@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sharding.augment import crops
-from sharding.dataset import Crop, Dataset, Loader, LoaderOptions, Split, ValueRange
+from sharding.dataset import Crop, Loader, LoaderOptions, Split, ValueRange
 from sharding.files.images import Pixels, Stored
 from sharding.files.places import Place
 from sharding.loaders import workers
@@ -26,13 +26,14 @@ DRAWS_AHEAD = 2
 THREAD_ROWS, WORKER_ROWS = 64, 128  # the most in one job
 # Small images that are used whole, as CIFAR's are, cost more to decode than to keep.
 KEPT_SIDE, KEPT_BYTES = 64, 2 * 10**9
+Labels = dict[Split, NDArray[np.int32]]
 
 
 class PrefetchingLoader(Loader):
     """Each job has a thread. It decodes the first images itself, and later hands them to a worker process and waits."""
 
-    def __init__(self, dataset: Dataset, options: LoaderOptions, cutter: Cutter) -> None:
-        self.counts = {split: len(labels) for split, labels in dataset.labels.items()}
+    def __init__(self, labels: Labels, options: LoaderOptions, cutter: Cutter) -> None:
+        self.counts = {split: len(own) for split, own in labels.items()}
         self.options, self.cutter = options, cutter
         self._kept: dict[tuple[Split, int], tuple[Pixels, NDArray[np.bool_]]] = {}
         self._workers: workers.Workers | None = None
@@ -141,6 +142,7 @@ class PrefetchingLoader(Loader):
 
 
 class Readable(Protocol):
+    labels: Labels
     value_range: ValueRange | None
     drops_alpha: bool
 
@@ -154,8 +156,8 @@ class Readable(Protocol):
 class SourceLoader(PrefetchingLoader):
     """Reads a dataset's images where they lie."""
 
-    def __init__(self, dataset: Dataset, options: LoaderOptions, source: Readable) -> None:
-        super().__init__(dataset, options, Cutter(source.value_range, options.reduced_jpeg, source.drops_alpha))
+    def __init__(self, source: Readable, options: LoaderOptions) -> None:
+        super().__init__(source.labels, options, Cutter(source.value_range, options.reduced_jpeg, source.drops_alpha))
         self._source = source
 
     def stored(self, split: Split, sample: int) -> Stored:

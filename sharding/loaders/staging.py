@@ -15,7 +15,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from sharding.dataset import Dataset, LoaderOptions, Needs, Split
+from sharding.dataset import LoaderOptions, Needs, Split
 from sharding.errors import InputError
 from sharding.files import transport
 from sharding.files.images import Stored
@@ -44,8 +44,8 @@ class Copy(NamedTuple):
 
 
 class StagingLoader(SourceLoader):
-    def __init__(self, dataset: Dataset, options: LoaderOptions, source: Sharded, cache: NodeCache) -> None:
-        super().__init__(dataset, options, source)
+    def __init__(self, source: Sharded, options: LoaderOptions, cache: NodeCache) -> None:
+        super().__init__(source, options)
         self.source, self._cache = source, cache
         self._copies: dict[int, Copy] = {}
 

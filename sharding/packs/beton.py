@@ -6,7 +6,7 @@ import sys
 from collections.abc import Generator, Iterable
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,9 +24,6 @@ from sharding.packs.manifest import Manifest
 from sharding.plan import Draw, Ids
 from sharding.sources import betons
 from sharding.sources.tar_index import Records
-
-if TYPE_CHECKING:
-    from sharding.packs.ffcv_adapter import Table
 
 FILE = "images.beton"
 
@@ -86,11 +83,11 @@ class BetonDataset(Dataset):
 
 
 class BetonLoader(PrefetchingLoader):
-    _table: "Table"
-
     def __init__(self, dataset: BetonDataset, options: LoaderOptions) -> None:
-        super().__init__(dataset, options, FfcvCutter(reduced_jpeg=options.reduced_jpeg, library=adapter().LIBRARY))
-        self._dataset, self._is_open = dataset, False
+        super().__init__(
+            dataset.labels, options, FfcvCutter(reduced_jpeg=options.reduced_jpeg, library=adapter().LIBRARY)
+        )
+        self._dataset, self._path = dataset, ""  # until it is open
         self._cache = open_cache(options, transport.is_remote(dataset.file.address))
 
     def stage(self, needs: Needs) -> None:
@@ -105,14 +102,30 @@ class BetonLoader(PrefetchingLoader):
         return str(self._cache.copy(file))
 
     def fetch(self, split: Split, crop: Crop, draws: Iterable[Draw]) -> Generator[torch.Tensor, None, None]:
-        if not self._is_open:
-            self._path = self._local_path()
-            self._table, self._is_open = adapter().Table(self._path, self._dataset.table_checksum), True
+        if not self._path:
+            self._open()
         return super().fetch(split, crop, draws)
+
+    def _open(self) -> None:
+        path = self._local_path()
+        try:
+            intact = betons.tables_checksum(Path(path)) == self._dataset.table_checksum
+        except Exception:  # a damaged header fails in many ways
+            intact = False
+        if not intact:
+            raise InputError(f"{path} has a damaged header. Replace that file.")
+        _, self._table, allocations = betons.read_tables(Path(path))
+        self._sizes = allocations["size"].astype(np.uint32)  # we write one allocation a sample, in order
+        self._path = path
 
     def places(self, split: Split, ids: Ids) -> list[Place]:
         rows = ids + self.counts["train"] if split == "test" else ids
-        return self._table.places(rows, self._dataset.crcs[split][ids].tolist())
+        cells, sizes = self._table.take(rows)["image"].tolist(), self._sizes[rows].tolist()
+        crcs, jpeg = self._dataset.crcs[split][ids].tolist(), betons.JPEG
+        return [
+            (self._path, start, size, crc, mode == jpeg, None if mode == jpeg else (height, width))
+            for (mode, width, height, start), size, crc in zip(cells, sizes, crcs, strict=True)
+        ]
 
     def name(self, split: Split, sample: int) -> str:
         return f"The {split} image {sample} in {self._path}"
@@ -130,8 +143,8 @@ class BetonLoader(PrefetchingLoader):
 
     def close(self) -> None:
         super().close()
-        if self._is_open:
-            self._is_open = False
+        if self._path:
+            self._path = ""
             del self._table
         if self._cache:
             self._cache.close()

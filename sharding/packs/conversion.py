@@ -35,7 +35,7 @@ class Conversion:
     """The samples that go into a pack. Without the skipped ones, they are numbered as in the source."""
 
     def __init__(self, source: Source, folder: Path, max_side: int | None, quality: int | None) -> None:
-        self.source, self.class_names = source, source.class_names
+        self.source = source
         self._folder, self._max_side, self._quality = folder, max_side, quality
         self._source_ids: dict[Split, Ids] = {}
         self.facts: dict[Split, np.ndarray] = {}

@@ -18,55 +18,18 @@ from ffcv.fields.rgb_image import IMAGE_MODES, RandomResizedCropRGBImageDecoder
 from ffcv.memory_allocator import MemoryAllocator
 from ffcv.pipeline import PipelineSpec
 from ffcv.reader import Reader
-from ffcv.types import HeaderType
 from ffcv.writer import MIN_PAGE_SIZE, DatasetWriter, handle_sample
 
 from sharding.dataset import Split
-from sharding.errors import InputError
 from sharding.files import images
 from sharding.files.notes import digest
-from sharding.files.places import Place
 from sharding.packs.conversion import Conversion
-from sharding.plan import Ids
+from sharding.sources.betons import tables_checksum
 from sharding.sources.source import SPLITS
 from sharding.sources.tar_index import RECORD, Records
 
 IMAGES_READ_AHEAD = 256
 LIBRARY = ffcv._libffcv.__file__
-
-
-class _MappedReader(Reader):
-    """Maps the table of samples instead of reading it, so that the ranks of a node share one copy."""
-
-    def read_metadata(self) -> None:
-        start = HeaderType.itemsize + self.field_descriptors.nbytes
-        self.metadata = np.asarray(np.memmap(self.file_name, self.metadata_type, "r", start, (int(self.num_samples),)))
-
-
-class Table:
-    """Where the images of one of our packs lie."""
-
-    def __init__(self, path: str, table_checksum: str | None) -> None:
-        try:
-            reader = _MappedReader(path)
-            intact = checksum_of_tables(reader) == table_checksum
-        except Exception:  # a damaged header fails in many ways
-            intact = False
-        if not intact:
-            raise InputError(f"{path} has a damaged header. Replace that file.")
-        self.path, self._images = path, reader.metadata
-        self._sizes = reader.alloc_table["size"].astype(np.uint32)  # we write one allocation a sample, in order
-
-    def places(self, samples: Ids, crcs: list[int]) -> list[Place]:
-        jpeg, cells, sizes = (
-            IMAGE_MODES["jpg"],
-            self._images.take(samples)["f0"].tolist(),
-            self._sizes[samples].tolist(),
-        )
-        return [
-            (self.path, start, size, crc, mode == jpeg, None if mode == jpeg else (height, width))
-            for (mode, width, height, start), size, crc in zip(cells, sizes, crcs, strict=True)
-        ]
 
 
 def stock_views(path: Path, samples: int, batch: int, size: int, views: int) -> Generator[int, None, None]:
@@ -125,7 +88,7 @@ def write(
     finally:
         writer.metadata_sm.close()
         writer.metadata_sm.unlink()
-    return records, checksum_of_tables(Reader(str(path)))
+    return records, tables_checksum(path)
 
 
 def _payload(samples: Conversion, split: Split, sample: int) -> bytes:

@@ -23,10 +23,12 @@ from sharding.packs import beton, repair
 from sharding.packs.conversion import Conversion
 from sharding.packs.manifest import FORMATS, MANIFEST, UNFINISHED, VERSION, Entry, Manifest, read_manifest, write_index
 from sharding.packs.reader import open_dataset
+from sharding.packs.shard_writer import write_shards
 from sharding.sources.file_names import is_clutter
 from sharding.sources.source import SPLITS, Source
 
 log = logging.getLogger(__name__)
+JOB = Path(UNFINISHED, "job.json")  # what an unfinished pack is being made of
 # Told the phase, its total number of images or files, and how many more are done. It may raise, to stop the packing.
 Progress = Callable[[str, int, int], None]
 
@@ -61,13 +63,14 @@ class Packing:
 
 def pack(path: str, out: Path, packing: Packing, progress: Progress = lambda *_: None) -> Manifest:
     """Pack the dataset at `path` into `out`, go on from where the same call stopped, or verify and repair its pack."""
-    out, is_finished = out.expanduser(), (out.expanduser() / MANIFEST).exists()
+    out = out.expanduser()
+    is_finished = (out / MANIFEST).exists()
     if is_finished and os.path.realpath(Path(path).expanduser()) == os.path.realpath(out):
         return repair.verified(out, progress)
     if packing.format == "ffcv":
         beton.adapter()
     _require_usable(out, path)
-    reading = replace(packing.reading, test="wanted", accepted=is_finished or _is_begun(out))
+    reading = replace(packing.reading, test="wanted", accepted=is_finished or (out / JOB).exists())
     if is_finished:  # the releases, whose packs have no content, ignored transparency
         reading = replace(reading, drops_alpha=not read_manifest(str(out / MANIFEST)).source_content)
     source = _opened(path, reading)
@@ -117,10 +120,6 @@ def _opened(path: str, reading: Reading) -> Dataset:
         raise InputError(message.replace("data.path=", "").replace("data.path", "the source")) from error
 
 
-def _is_begun(out: Path) -> bool:
-    return (out / UNFINISHED / "job.json").exists()
-
-
 def _require_usable(out: Path, path: str) -> None:
     source = Path(path).expanduser()
     if os.path.isdir(source) and out.resolve().is_relative_to(source.resolve()):  # noqa: PTH112 - `path` may be no path
@@ -149,7 +148,7 @@ def _claim(out: Path, path: str, source: Source, packing: Packing) -> None:
         "quality": packing.resized_quality,
     }
     stamps = [source.content or digest(source.fingerprint, *map(source.hashes, SPLITS))]
-    note = out / UNFINISHED / "job.json"
+    note = out / JOB
     if note.exists():
         earlier = json.loads(note.read_text())
         if earlier["job"] != job:
@@ -176,8 +175,6 @@ def _write(source: Source, out: Path, packing: Packing, progress: Progress) -> M
                 records, table_checksum = beton.adapter().write(samples, unfinished, pool, advance)
             files = [Entry.of(out / beton.FILE)]
         else:
-            from sharding.packs.shard_writer import write_shards
-
             files, records = write_shards(samples, out, pool, advance)
     manifest = Manifest(
         version=VERSION,

@@ -15,8 +15,8 @@ from sharding.files.images import BadImageError, decode
 from sharding.loaders.threads import thread_pool
 from sharding.packs.conversion import convert
 from sharding.packs.manifest import MANIFEST, Entry, Manifest, read_index, read_manifest
+from sharding.packs.shard_writer import write_shard
 from sharding.sources.source import SPLITS, Source, blocks
-from sharding.sources.tar_index import Records
 
 VERIFYING = "Verifying"  # the phase that counts files
 
@@ -78,27 +78,22 @@ def is_made_from(source: Source, folder: Path, manifest: Manifest) -> bool:
 
 
 def rewrite_shards(source: Source, folder: Path, manifest: Manifest, damaged: list[Entry]) -> None:
-    from sharding.packs.shard_writer import write_shard
-
     records, _ = read_index(manifest.index.beside(str(folder / MANIFEST)))
+
+    def samples(split: Split, shard: int) -> Iterator[tuple[int, int, str, bytes]]:
+        ids = np.flatnonzero(records[split]["shard"] == shard)
+        for sample, original in zip(ids.tolist(), manifest.source_ids(split)[ids].tolist(), strict=True):
+            outcome = convert(source, manifest.max_side, manifest.quality, split, original)
+            if isinstance(outcome, BadImageError):
+                raise outcome
+            data, _, facts = outcome
+            yield sample, records[split]["label"][sample], facts[-1], data
+
     for entry in damaged:
         split: Split = "train" if entry.name.startswith("train") else "test"
         with atomically(folder / entry.name) as unfinished:
-            write_shard(unfinished, split, _samples(source, manifest, split, records[split], entry))
+            write_shard(unfinished, split, samples(split, manifest.files.index(entry)))
             with unfinished.open("rb") as file:
                 checksum = hashlib.file_digest(file, "sha256").hexdigest()
             if checksum != entry.sha256:
                 raise InputError(f"The source no longer gives the same {entry.name}. Pack it into a new folder.")
-
-
-def _samples(
-    source: Source, manifest: Manifest, split: Split, records: Records, entry: Entry
-) -> Iterator[tuple[int, int, str, bytes]]:
-    originals = manifest.source_ids(split)
-    ids = np.flatnonzero(records["shard"] == manifest.files.index(entry))
-    outcomes = map(partial(convert, source, manifest.max_side, manifest.quality, split), originals[ids].tolist())
-    for sample, outcome in zip(ids.tolist(), outcomes, strict=True):
-        if isinstance(outcome, BadImageError):
-            raise outcome
-        data, _, facts = outcome
-        yield sample, records["label"][sample], facts[-1], data

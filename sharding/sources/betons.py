@@ -74,7 +74,7 @@ def read(paths: Sequence[Path], reading: Reading) -> Rows:
         raise InputError(f"{some(paths)} are of one split, which takes one FFCV file. Give data.path=TRAIN::TEST.")
     path = paths[0]
     try:
-        types, table, allocations = _tables(path)
+        types, table, allocations = read_tables(path)
     except (ValueError, IndexError, KeyError, OverflowError) as error:
         raise InputError(f"{path} is truncated, or not an FFCV file ({error}). Copy it again.") from error
     names = list(types)
@@ -91,7 +91,8 @@ def read(paths: Sequence[Path], reading: Reading) -> Rows:
     return Rows(BetonImages(path, cells, sizes), Labels.of(table[label], path))
 
 
-def _tables(path: Path) -> tuple[dict[str, int], np.ndarray, np.ndarray]:
+def read_tables(path: Path) -> tuple[dict[str, int], np.ndarray, np.ndarray]:
+    """The fields' types, the samples and the allocations. They are mapped, so the ranks of a node share one copy."""
     header = np.fromfile(path, HEADER, 1)[0]
     if header["version"] != VERSION:
         raise ValueError(f"it has format {header['version']}, not {VERSION}")
@@ -103,4 +104,11 @@ def _tables(path: Path) -> tuple[dict[str, int], np.ndarray, np.ndarray]:
     table = np.memmap(path, row, "r", HEADER.itemsize + fields.nbytes, (int(header["samples"]),))
     if not 0 < header["allocations"] < path.stat().st_size:
         raise ValueError(f"it ends at byte {path.stat().st_size:,}, and its last table at {header['allocations']:,}")
-    return types, table, np.memmap(path, ALLOCATION, "r", int(header["allocations"]))
+    return types, np.asarray(table), np.asarray(np.memmap(path, ALLOCATION, "r", int(header["allocations"])))
+
+
+def tables_checksum(path: Path) -> str:
+    """Of the sizes and addresses of the images in one of our packs."""
+    _, table, allocations = read_tables(path)
+    cells = (table["image"][name] for name in ("mode", "height", "width", "start"))
+    return digest(*cells, allocations["start"], allocations["size"])

@@ -27,7 +27,7 @@ LAYOUTS = (
     "data.download=true fetches CIFAR-100."
 )
 TABLES = (".parquet", ".arrow")
-Files = Mapping[str, Sequence[Path]]  # by split
+FilesBySplit = Mapping[str, Sequence[Path]]
 
 
 def open_source(path: str, reading: Reading, download: bool = False) -> Source:
@@ -141,7 +141,7 @@ def _is_own_file(path: Path) -> bool:
     return path.suffix not in TABLES or not (path.name.startswith("cache-") or path.with_suffix(".tar").exists())
 
 
-def _is_dataset(files: Files, root: Folder, reading: Reading, beside_images: bool) -> bool:
+def _is_dataset(files: FilesBySplit, root: Folder, reading: Reading, beside_images: bool) -> bool:
     """False for a table without images, for archives that were unpacked, and for arrays that lie beside folders."""
     first, is_split = next(iter(files.values()))[0], splits.UNSPLIT not in files
     if first.name.lower().endswith(TABLES):
@@ -196,7 +196,7 @@ def _of_file(path: Path, reading: Reading) -> Layout:
     return _of_files(files, root, reading)
 
 
-def _of_files(files: Files, root: Folder, reading: Reading, whole: bool = False) -> Layout:
+def _of_files(files: FilesBySplit, root: Folder, reading: Reading, whole: bool = False) -> Layout:
     """Files of one kind, by split. If `whole`, they were found and not named, so no shard may be missing."""
     paths = [path for own in files.values() for path in own]
     name = paths[0].name.lower()
@@ -276,7 +276,7 @@ def _loose_layout(root: Folder, reading: Reading) -> Layout | None:
     return Layout(kind, listed.splits | found, files=files, unused=list(chain(*label_files.values())))
 
 
-def _label_files(root: Folder) -> Files:
+def _label_files(root: Folder) -> FilesBySplit:
     """Those that are for one split. They lie in `root`, in their split's folder, or in another such as `meta`."""
     found = (own for own, _ in root.split_files(sheets.ENDINGS, sheets.is_label_file) if splits.UNSPLIT not in own)
     apart = (
@@ -297,7 +297,7 @@ def _is_sorted(folder: Folder, classes: set[str]) -> bool:
     """Whether a held-out folder has labels without a label file."""
     if not folder.is_readable:  # refused if it is used
         return True
-    image = folder.listed.image
+    image = folder.contents.image
     if image and image.startswith("ILSVRC2012_val_") and imagenet.has_labels(folder.path.parent):
         return True
     return len(classes) > 1 and any(canonical(name) in classes for name in folder.folders)
@@ -309,7 +309,7 @@ def _folder_rows(folder: Folder) -> Rows:
     return folders.class_folder_rows(folder)
 
 
-def _list_layout(files: Files, root: Folder, reading: Reading) -> Layout:
+def _list_layout(files: FilesBySplit, root: Folder, reading: Reading) -> Layout:
     def refuse(paths: Sequence[Path]) -> Rows:
         raise InputError(f"{some(paths)} could each be the label file. Give one as data.path, or two as TRAIN::TEST.")
 
@@ -319,7 +319,7 @@ def _list_layout(files: Files, root: Folder, reading: Reading) -> Layout:
     return Layout("list", found, files=list(chain(*files.values())))
 
 
-def _by_split(paths: Sequence[Path]) -> Files:
+def _by_split(paths: Sequence[Path]) -> FilesBySplit:
     """Files of one folder, by the split that their names give."""
     groups = splits.by_split(path.name for path in paths)
     return {word: [path for path in paths if path.name in names] for word, names in groups.items()}

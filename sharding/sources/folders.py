@@ -25,7 +25,7 @@ ANNOTATIONS = frozenset({"annotation", "annotations", "labels", "masks", "meta",
 File = tuple[str, int, int]  # path from the split's folder, bytes, `file_mark`
 
 
-class Listed(NamedTuple):
+class Contents(NamedTuple):
     folders: dict[str, "Folder"]
     files: list[Path]  # other than images
     image: str | None  # the name of one image, if there are any
@@ -36,7 +36,7 @@ class Folder:
         self.path, self.name = path, path.name
 
     @cached_property
-    def listed(self) -> Listed:
+    def contents(self) -> Contents:
         folders, files, image = [], [], None
         with os.scandir(self.path) as entries:
             for entry in entries:
@@ -47,7 +47,7 @@ class Folder:
                     files.append(name)
                 elif image is None and not is_clutter(name):
                     image = name
-        return Listed(
+        return Contents(
             {name: Folder(self.path / name) for name in sorted(folders) if not is_clutter(name)},
             [self.path / name for name in sorted(files) if not is_clutter(name)],
             image,
@@ -55,28 +55,28 @@ class Folder:
 
     @property
     def folders(self) -> dict[str, "Folder"]:
-        return self.listed.folders
+        return self.contents.folders
 
     @property
     def is_readable(self) -> bool:
         with suppress(PermissionError):
-            return bool(self.listed)
+            return bool(self.contents)
         return False
 
     def unwrapped(self) -> "Folder":
         """Where a split's class folders are: here, or one level down, as in `val/images` or `seg_test/seg_test`."""
-        if not self.is_readable or len(self.folders) != 1 or self.listed.image:
+        if not self.is_readable or len(self.folders) != 1 or self.contents.image:
             return self
         [inner] = self.folders.values()
         is_wrapper = inner.name.lower() in WRAPPERS or splits.word_of(inner.name)
         return inner if is_wrapper and len(inner.folders) > 1 else self
 
     def files(self, endings: tuple[str, ...]) -> list[Path]:
-        return [path for path in self.listed.files if path.name.lower().endswith(endings)] if self.is_readable else []
+        return [path for path in self.contents.files if path.name.lower().endswith(endings)] if self.is_readable else []
 
     def described(self) -> str:
-        names = [*(f"{name}/" for name in self.folders), *(path.name for path in self.listed.files)]
-        return some([*names, f"images such as {self.listed.image}"] if self.listed.image else names, 8) or "nothing"
+        names = [*(f"{name}/" for name in self.folders), *(path.name for path in self.contents.files)]
+        return some([*names, f"images such as {self.contents.image}"] if self.contents.image else names, 8) or "nothing"
 
     def wrapped(self) -> "Folder | None":
         """The one folder in which the dataset may go on, as when an archive is unpacked."""
@@ -85,7 +85,7 @@ class Folder:
 
     def is_named_in(self, table: Path) -> bool:
         """Whether a table has the names of images in the first folders here, under whatever heading."""
-        stems = [Path(name).stem for child in list(self.folders.values())[:8] if (name := child.listed.image)]
+        stems = [Path(name).stem for child in list(self.folders.values())[:8] if (name := child.contents.image)]
         content = table.read_bytes().replace(b"\0", b"")
         return any(len(stem) > 4 and os.fsencode(stem) in content for stem in stems)
 
@@ -132,7 +132,7 @@ class Files(Images):
         return files_stamp([self.name(row) for row in rows.tolist()])
 
 
-class Listing(Files):
+class ClassFiles(Files):
     """The files of one split, class after class. The fingerprint knows every file's size."""
 
     def __init__(self, folder: Path, classes: Iterable[list[File]]) -> None:
@@ -163,15 +163,15 @@ class Listing(Files):
 
 
 def sorted_rows(folder: Path, class_names: list[str], classes: Iterable[list[File]]) -> Rows:
-    listing = Listing(folder, classes)
-    return Rows(listing, Labels(np.arange(len(class_names), dtype=np.int32).repeat(listing.counts), class_names))
+    files = ClassFiles(folder, classes)
+    return Rows(files, Labels(np.arange(len(class_names), dtype=np.int32).repeat(files.counts), class_names))
 
 
 def class_folder_rows(folder: Folder) -> Rows:
     """What lies beside the class folders, such as an archive or a script, is ignored unless it is an image."""
-    if folder.listed.image:
+    if folder.contents.image:
         raise InputError(
-            f"{folder.path / folder.listed.image} is in no class folder, and no label file names it: {folder.path} "
+            f"{folder.path / folder.contents.image} is in no class folder, and no label file names it: {folder.path} "
             f"holds {folder.described()}. Expected is a folder for each class, or a file of `path label` lines such "
             f"as {folder.name}.txt, which data.path=TRAIN::TEST can also name from elsewhere. ImageNet's flat val/ "
             "needs LOC_val_solution.csv or the devkit beside it."
@@ -196,7 +196,7 @@ def holds_classes(folder: Folder, has_begun: bool = False) -> bool:
     first = list(folder.folders.values())[:8]
     if any(name.lower() in splits.PLAIN for child in first for name in child.folders):
         return False  # several datasets side by side
-    return sum(any(inner.listed.image for inner in (child, *child.folders.values())) for child in first) > 1
+    return sum(any(inner.contents.image for inner in (child, *child.folders.values())) for child in first) > 1
 
 
 def walk(root: Path, prefix: str = "") -> Iterator[File]:

@@ -43,8 +43,8 @@ class Paths:
         self.joined += b"".join(names)
 
 
-class Listed(Files):
-    """A path may leave out its extension and the folder that is named after its label, or start with an idle slash."""
+class ListedFiles(Files):
+    """The files that a table names. A path may lack its extension or its class folder, or start with a spare slash."""
 
     def __init__(self, paths: Paths, rows: Ids | None, labels: Labels) -> None:
         bounds, own = np.asarray(paths.bounds), slice(None) if rows is None else rows
@@ -63,7 +63,7 @@ class Listed(Files):
 
 def listed_rows(paths: Paths, rows: Ids | None, labels: Labels, origin: Path, root: Folder, split: str) -> Rows:
     """Some or all `rows` of a table in `origin`, with the `labels` of these. Ids follow the rows."""
-    files = Listed(paths, rows, labels)
+    files = ListedFiles(paths, rows, labels)
     if not len(labels.codes):
         raise InputError(f"{origin} names no images. Expected are rows such as `images/001.jpg cat`.")
     if "" in labels.values:
@@ -75,7 +75,7 @@ def listed_rows(paths: Paths, rows: Ids | None, labels: Labels, origin: Path, ro
     return Rows(files, _titled(files) if labels.numeric and not labels.titles else labels)
 
 
-def _require_one_label_each(files: Listed, origin: Path) -> None:
+def _require_one_label_each(files: ListedFiles, origin: Path) -> None:
     ordered = np.sort(files.hashes)
     if (ordered[1:] != ordered[:-1]).all():  # many times as quick as finding the rows
         return
@@ -87,7 +87,7 @@ def _require_one_label_each(files: Listed, origin: Path) -> None:
             raise InputError(f"{origin} gives {files.written(first)} the labels {both}, where one class is expected.")
 
 
-def _titled(files: Listed) -> Labels:
+def _titled(files: ListedFiles) -> Labels:
     """Numbers take the names of the class folders under train/ that their images lie in."""
     labels = files.labels
     rows = np.zeros(len(labels.values), np.int64)
@@ -99,7 +99,7 @@ def _titled(files: Listed) -> Labels:
     return labels
 
 
-def _locate(files: Listed, origin: Path, root: Folder, split: str) -> None:
+def _locate(files: ListedFiles, origin: Path, root: Folder, split: str) -> None:
     """Find the folder or folders that the paths start from, by where the most of a few of them exist."""
     count = len(files.hashes)
     probes = range(0, count, count // PROBES + 1)
@@ -134,7 +134,7 @@ def _locate(files: Listed, origin: Path, root: Folder, split: str) -> None:
             raise _alike(origin, files.written(0), {folder for folder, _, _ in best})
 
 
-def _homes(files: Listed, parts: list[str], origin: Path) -> list[str]:
+def _homes(files: ListedFiles, parts: list[str], origin: Path) -> list[str]:
     """Which of the folders has each row's image. One that none has is refused when it is read."""
     holders: dict[str, list[str]] = {}
     for part in parts:

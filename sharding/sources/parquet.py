@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from sharding.dataset import Loader, LoaderOptions, Reading, Split
+from sharding.dataset import Reading, Split
 from sharding.errors import InputError
 from sharding.files import images
 from sharding.files.notes import digest, files_stamp
@@ -22,7 +22,7 @@ from sharding.plan import Ids
 from sharding.sources import columns, lists, source, splits
 from sharding.sources.file_names import is_image, require_whole_series
 from sharding.sources.folders import Folder
-from sharding.sources.rows import Images, Labels, Layout, Rows, RowSource, Splits, rows_by_split
+from sharding.sources.rows import Images, Labels, Layout, Rows, RowSource, SplitLabels, Splits, rows_by_split
 
 
 class _File:
@@ -121,28 +121,18 @@ class TableImages(Images):
 
 
 class TableSource(RowSource):
-    @property
-    def _tables(self) -> list[TableImages]:
-        return [part for part in self.parts.values() if isinstance(part, TableImages) and not part.seekable]
+    def __init__(self, kind: str, class_names: list[str], labels: SplitLabels, parts: dict[Split, Images]) -> None:
+        self._tables = [part for part in parts.values() if isinstance(part, TableImages) and not part.seekable]
+        if self._tables:
+            self.held_bytes = sum(sum(table.group_bytes) for table in self._tables)
+            self.held_files = f"The Parquet files in {self._tables[0].files[0].path.parent}"
+        super().__init__(kind, class_names, labels, parts)
 
     def _fingerprint(self) -> str:
         if len(self._tables) < len(self.parts):
             return super()._fingerprint()
         sizes = [size for table in self._tables for size in table.group_bytes]
         return digest(self.class_names, *self.labels.values(), sizes, *(table.cell(0)[0] for table in self._tables))
-
-    def check(self, split: Split, ids: Ids) -> None:
-        self._require_small()
-        super().check(split, ids)
-
-    def loader(self, options: LoaderOptions) -> Loader:
-        self._require_small()
-        return super().loader(options)
-
-    def _require_small(self) -> None:
-        if self._tables:
-            size = sum(sum(table.group_bytes) for table in self._tables)
-            source.require_small(size, f"The Parquet files in {self._tables[0].files[0].path.parent}")
 
 
 def has_images(path: Path) -> bool:

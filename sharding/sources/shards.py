@@ -25,7 +25,7 @@ from sharding.plan import Ids
 from sharding.sources import imagenet, tar_index
 from sharding.sources.file_names import require_whole_series
 from sharding.sources.rows import Labels, Layout, Rows, SplitLabels
-from sharding.sources.source import MAX_HELD_BYTES, SPLITS, Source, require_small
+from sharding.sources.source import MAX_HELD_BYTES, SPLITS, Source
 from sharding.sources.tar_index import Records, tar_chunks
 
 SCANS_AT_ONCE, FIRST_MEMBERS = 4, 64
@@ -33,9 +33,10 @@ ENDINGS = (".tar", *tar_index.GZIPPED)
 
 
 class ShardSource(Source):
-    """`suspects` are the only samples that `check` must decode; None if nobody has decoded any yet."""
+    """Images in tars. Gzipped ones give up their images only as a whole, and `shards` describes them uncompressed.
 
-    compressed = False
+    `suspects` are the only samples that `check` must decode; None if nobody has decoded any yet.
+    """
 
     def __init__(
         self,
@@ -53,8 +54,13 @@ class ShardSource(Source):
         self._hashes = hashes
         self.labels = {split: np.ascontiguousarray(rows["label"]) for split, rows in records.items()}
         self.remote = any(transport.is_remote(shard.address) for shard in shards)
-        self.seekable = not self.remote
+        self.compressed = any(tar_index.is_gzipped(shard.address) for shard in shards)
+        self.seekable = not (self.remote or self.compressed)
         self._whole, self._lock = lru_cache(2)(transport.read_whole), threading.Lock()
+        if self.compressed:
+            self.held_bytes = sum(shard.size for shard in shards)
+            self.held_files = f"The gzipped shards, such as {shards[0].address},"
+            self._whole = lru_cache(None if self.held_bytes <= MAX_HELD_BYTES else 2)(_uncompressed)
 
     def name(self, split: Split, sample: int) -> str:
         member = self._names[split][sample].decode() if self._names else member_key(split, sample)
@@ -103,9 +109,10 @@ class ShardSource(Source):
         return self.records[split]["crc"][ids]
 
     def check(self, split: Split, ids: Ids) -> None:
-        for number in np.unique(self.records[split]["shard"][ids]):
-            transport.require_size(self.shards[number])
-        if self._suspects is None:
+        if not self.compressed:
+            for number in np.unique(self.records[split]["shard"][ids]):
+                transport.require_size(self.shards[number])
+        if self._suspects is None or self.compressed:
             super().check(split, ids)
         elif self._decode(split, np.intersect1d(self._suspects[split], ids)):
             self.details["transparent"] = True
@@ -114,30 +121,11 @@ class ShardSource(Source):
         return Dataset.are_alike(self, ids) if self.remote else super().are_alike(ids)
 
     def loader(self, options: LoaderOptions) -> Loader:
-        if (cache := open_cache(options, self.remote)) is None:
+        if self.compressed or (cache := open_cache(options, self.remote)) is None:
             return super().loader(options)
         from sharding.loaders.staging import StagingLoader
 
-        return StagingLoader(self, options, self, cache)
-
-
-class GzipSource(ShardSource):
-    """Compressed shards, whose `shards` describe them uncompressed. Each gives up its images only as a whole."""
-
-    compressed = True
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.seekable, self._bytes = False, sum(shard.size for shard in self.shards)
-        self._whole = lru_cache(None if self._bytes <= MAX_HELD_BYTES else 2)(_uncompressed)
-
-    def check(self, split: Split, ids: Ids) -> None:
-        require_small(self._bytes, f"The gzipped shards, such as {self.shards[0].address},")
-        Source.check(self, split, ids)
-
-    def loader(self, options: LoaderOptions) -> Loader:
-        self.check("train", np.empty(0, np.int64))
-        return Source.loader(self, options)
+        return StagingLoader(self, options, cache)
 
 
 def _uncompressed(shard: transport.StoredFile) -> bytes:
@@ -193,8 +181,9 @@ def _source(kind: str, class_names: list[str], labels: SplitLabels, parts: dict[
     names = {split: part.names for split, part in parts.items()}
     suspects = {split: part.suspects for split, part in parts.items()}
     decoded = all(is_remote(shard.address) for shard in shards)
-    source = GzipSource if any(tar_index.is_gzipped(shard.address) for shard in shards) else ShardSource
-    found = source(class_names, shards, records, hashes, fingerprint, details, names, suspects if decoded else None)
+    found = ShardSource(
+        class_names, shards, records, hashes, fingerprint, details, names, suspects if decoded else None
+    )
     found.remote_checksums = tuple(pair for part in parts.values() for pair in part.remote_checksums)
     return found
 

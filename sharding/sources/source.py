@@ -26,6 +26,7 @@ class Source(Dataset):
     seekable = True  # whether samples are as cheap to read in any order as in their own
     value_range: ValueRange | None = None
     drops_alpha = False
+    held_bytes, held_files = 0, ""  # what training must hold in memory, and its name in a message
 
     @abstractmethod
     def stored(self, split: Split, sample: int) -> images.Stored:
@@ -78,6 +79,7 @@ class Source(Dataset):
 
     def check(self, split: Split, ids: Ids) -> None:
         """Decodes the images that have not passed before."""
+        self._require_small()
         hashes, parts = self.hashes(split), blocks(np.flatnonzero(np.bincount(ids)))
         with thread_pool("check") as pool:
             key, work = (lambda some: digest(hashes[some], self.value_range)), partial(self._decode, split)
@@ -103,16 +105,16 @@ class Source(Dataset):
     def loader(self, options: LoaderOptions) -> Loader:
         from sharding.loaders.prefetch import SourceLoader
 
-        return SourceLoader(self, options, self)
+        self._require_small()
+        return SourceLoader(self, options)
+
+    def _require_small(self) -> None:
+        if self.held_bytes > MAX_HELD_BYTES:
+            raise InputError(
+                f"{self.held_files} hold {self.held_bytes / 1e9:.1f} GB, and training reads up to "
+                f"{MAX_HELD_BYTES / 1e9:g} GB in that form. Convert them with `cil pack`, and train on the pack."
+            )
 
 
 def blocks(ids: Ids) -> list[Ids]:
     return [ids[start : start + IDS_PER_NOTE] for start in range(0, len(ids), IDS_PER_NOTE)]
-
-
-def require_small(size: int, files: str) -> None:
-    if size > MAX_HELD_BYTES:
-        raise InputError(
-            f"{files} hold {size / 1e9:.1f} GB, and training reads up to {MAX_HELD_BYTES / 1e9:g} GB in that form. "
-            "Convert them with `cil pack`, and train on the pack."
-        )

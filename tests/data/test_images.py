@@ -14,7 +14,6 @@ from sharding.augment import crops
 from sharding.dataset import Crop
 from sharding.errors import InputError
 from sharding.files import images
-from sharding.plan import Draw
 from sharding.randomness import derive
 from tests.data.material import FORMATS, class_folders, everything, file_of, picture, put
 
@@ -91,8 +90,8 @@ def test_a_giant_file_and_a_named_pipe_are_refused_without_being_read(tmp_path):
 @pytest.mark.parametrize(("height", "width"), [(375, 500), (300, 90), (3, 400), (1, 1)])
 def test_random_boxes_are_distributed_as_torchvisions(height, width):
     crop, count = Crop("random", 224), 2000
-    draw = Draw(np.arange(count), derive(7, np.arange(count))[None])
-    top, bottom, left, right = np.array([crops.box(crop, height, width, c) for [c] in crops.chances(crop, draw)]).T
+    chances = crops.view_chances(crop, derive(7, np.arange(count))[None], count)
+    top, bottom, left, right = np.array([crops.box(crop, height, width, c) for [c] in chances]).T
     assert ((top >= 0) & (top < bottom) & (bottom <= height) & (left >= 0) & (left < right) & (right <= width)).all()
     torch.manual_seed(0)
     image = torch.empty(1, height, width)

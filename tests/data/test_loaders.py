@@ -55,7 +55,8 @@ def test_ids_labels_and_boxes_are_the_plans_at_any_worker_count_world_size_and_f
     for step, batch in enumerate(batches):
         draw = plan.draw(step)
         assert batch.dtype == torch.uint8 and batch.shape == (2, len(draw.ids), 32, 32, 3)
-        for row, (sample, chances) in enumerate(zip(draw.ids.tolist(), crops.chances(RANDOM, draw), strict=True)):
+        drawn = crops.view_chances(RANDOM, draw.keys, len(draw.ids))
+        for row, (sample, chances) in enumerate(zip(draw.ids.tolist(), drawn, strict=True)):
             for view, chance in zip(batch[:, row].numpy().astype(float), chances, strict=True):
                 top, bottom, left, right = crops.box(RANDOM, 30 + 9 * sample, 120 - 7 * sample, chance)
                 assert (view[..., 2] == sample).all()
@@ -132,7 +133,9 @@ def test_ffcv_keeps_torchs_threads_and_refuses_what_would_abort_it(tiny, packed,
         FfcvCutter(library=beton.adapter().LIBRARY).resample(view, picture, (0, 41, 0, 10))
     file = folder / beton.FILE
     data = bytearray(file.read_bytes())
-    data[data.index(beton.adapter().Reader(str(file)).metadata[:1].tobytes()[2:6]) + 1] ^= 1  # the first image's width
+    data[data.index(beton.adapter().ffcv.reader.Reader(str(file)).metadata[:1].tobytes()[2:6]) + 1] ^= (
+        1  # the first image's width
+    )
     file.write_bytes(data)
     with pytest.raises(InputError, match="damaged header"):
         everything(open_dataset(str(folder)))
