@@ -26,6 +26,7 @@ from sharding.files import images
 from sharding.packs import beton
 from sharding.packs.manifest import VERSION, Entry, Manifest, write_index
 from sharding.plan import Plan
+from sharding.sources.betons import tables_checksum
 from sharding.sources.tar_index import RECORD
 
 CLASSES, TEST_IMAGES, BATCH = 1000, 50_000, 256
@@ -83,7 +84,7 @@ def make_pack(folder: Path, samples: int, kind: str) -> None:
             records["test"]["label"] + CLASSES,
         )
     counts, files = {split: len(rows) for split, rows in records.items()}, [Entry.of(path) for path in paths]
-    index = write_index(folder, records)
+    index = write_index(folder, records, {split: np.zeros(count, np.uint64) for split, count in counts.items()})
     Manifest(VERSION, kind, "synthetic", None, None, counts, [], NAMES, index, files, table_checksum).write(folder)
 
 
@@ -105,7 +106,7 @@ def _write_beton(path: Path, rows: int) -> tuple[int, str]:
         file.writelines([table.tobytes(), JPEG, allocations.tobytes()])
     writer.metadata_sm.close()
     writer.metadata_sm.unlink()
-    return offset, adapter.checksum_of_tables(adapter.Reader(str(path)))
+    return offset, tables_checksum(path)
 
 
 def start_up(path: str) -> dict[str, float]:

@@ -111,8 +111,10 @@ def _one_run(group: Group, asked: Sequence[str]) -> Contents:
     if run.analysis:
         charts = [*figures.final_task_accuracy([group]), *figures.compared_analyses([group])]
         sections.append(Section("Analyses", charts=[*charts, *figures.analyses_of_run(run)]))
-    usual = [name for name in run.metrics if name not in run.results.get("scores", {})]  # those are shown by task
-    more = [replace(tables.summary([group], asked or usual), caption="")] if run.complete else []
+    apart = {*run.results.get("scores", {}), *tables.COSTS[1:]}
+    metrics = asked or [name for name in run.metrics if name not in apart]
+    more = [replace(tables.summary([group], metrics), caption="")] if run.complete else []
+    more += [] if asked else [replace(table, caption="") for table in tables.more_metrics([group], metrics)]
     sections.append(Section("", tables=[tables.by_task(run), *more, tables.record(run)]))
     return Contents(run.name, text, [*(replace(part, split=run.split) for part in sections), *_evaluations(run)])
 
@@ -137,8 +139,8 @@ def _protocol(groups: list[Group], prefix: str, reference: Group | None, choices
     charts += [*price.charts(groups, metrics[0]), *figures.compared_analyses(groups)]
     subject, main = f"{first.config.preset}, {first.split} accuracy", list(filter(None, found))
     yield Section(subject, prefix, _described(first), subject, tables=main, charts=charts, split=first.split)
-    appendix = [tables.more_metrics(groups, metrics), tables.run_list(groups)]
-    yield Section("", prefix, subject=subject, tables=list(filter(None, appendix)), split=first.split)
+    appendix = [*tables.more_metrics(groups, metrics), tables.run_list(groups)]
+    yield Section("", prefix, subject=subject, tables=appendix, split=first.split)
 
 
 def _pivots(groups: list[Group], choices: Choices) -> Iterator[Section]:

@@ -114,12 +114,23 @@ def summary(groups: Sequence[Group], metrics: Sequence[str]) -> Table:
     )
 
 
-def more_metrics(groups: Sequence[Group], already: Sequence[str]) -> Table | None:
-    names = dict.fromkeys(name for group in groups for run in group.counted for name in run.metrics)
-    if not (metrics := [name for name in names if name not in already]):
-        return None
-    caption = "A figure is shown if all the runs have it."
-    return replace(summary(groups, metrics), name="more-metrics", title="Other metrics", caption=caption)
+def more_metrics(groups: Sequence[Group], already: Sequence[str]) -> list[Table]:
+    """The figures that are not shown `already`, in tables narrow enough for a page."""
+    runs = [run for group in groups for run in group.counted]
+    scores = {name for run in runs for name in run.results.get("scores", {})}
+
+    def table_of(metric: str) -> tuple[str, str]:
+        if metric in scores:
+            kind = metric.partition("_")[0]
+            return f"{kind}-scores", f"Further scores, {title(kind)}"
+        return ("prices", "Prices") if metric in COSTS[1:] else ("more-metrics", "Other metrics")
+
+    names = dict.fromkeys(name for run in runs for name in run.metrics if name not in already)
+    found, caption = [], "A figure is shown if all the runs have it."
+    for metrics in grouped(names, table_of):
+        name, heading = table_of(metrics[0])
+        found.append(replace(summary(groups, metrics), name=name, title=heading, caption=caption))
+    return found
 
 
 def pivot(groups: Sequence[Group], rows: Sequence[str], columns: Sequence[str], metrics: Sequence[str]) -> Table:

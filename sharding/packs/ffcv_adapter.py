@@ -17,12 +17,10 @@ from ffcv.fields import IntField, RGBImageField
 from ffcv.fields.rgb_image import IMAGE_MODES, RandomResizedCropRGBImageDecoder
 from ffcv.memory_allocator import MemoryAllocator
 from ffcv.pipeline import PipelineSpec
-from ffcv.reader import Reader
 from ffcv.writer import MIN_PAGE_SIZE, DatasetWriter, handle_sample
 
 from sharding.dataset import Split
 from sharding.files import images
-from sharding.files.notes import digest
 from sharding.packs.conversion import Conversion
 from sharding.sources.betons import tables_checksum
 from sharding.sources.source import SPLITS
@@ -44,13 +42,6 @@ def stock_views(path: Path, samples: int, batch: int, size: int, views: int) -> 
     )
     while True:
         yield sum(len(outputs[views - 1]) for outputs in loader)
-
-
-def checksum_of_tables(reader: Reader) -> str:
-    table, allocations = reader.metadata["f0"], reader.alloc_table
-    return digest(
-        *(table[name] for name in ("mode", "height", "width", "data_ptr")), allocations["ptr"], allocations["size"]
-    )
 
 
 def write(

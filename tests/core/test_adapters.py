@@ -24,7 +24,6 @@ def parameters(name):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("reader:Reader.read_metadata", "self"),
         ("memory_allocator:MemoryAllocator", "fname offset_start page_size"),
         ("writer:handle_sample", "sample dest_ix field_names metadata allocator fields"),
         ("writer:DatasetWriter.prepare", "self"),

@@ -155,7 +155,7 @@ def test_the_benchmark_runs_on_two_ranks_and_counts_their_collectives(tmp_path, 
     assert [task["task"] for task in tasks] == [1, 5, 10]
     # Twenty BatchNorms each way, a gather each way for the views and for the old features, and the gradients.
     assert [task["exact"]["split"]["collectives"] for task in tasks] == [43, 45, 45]
-    assert len(figures["projections"]) == 5
+    assert len(figures["projections"]) == 8
     ratios = sorted(np.divide(tasks[2]["baseline"]["rounds"], tasks[2]["exact"]["rounds"]))
     assert figures["shapes"]["cifar"]["ratio_spreads"]["exact"] == {
         "least": ratios[0],

@@ -55,7 +55,9 @@ def test_an_empty_column_is_left_out_for_readers_and_kept_for_programs(three, tm
 
 def test_the_comparisons_files_can_be_exported_alone(three, tmp_path):
     printed("report", three, "--export", tmp_path / "paper", "--comparison-only")
-    tables = [f"{name}.{kind}" for name in ("summary", "more-metrics", "runs") for kind in ("csv", "md", "tex")]
+    tables = [
+        f"{name}.{kind}" for name in ("summary", "more-metrics", "prices", "runs") for kind in ("csv", "md", "tex")
+    ]
     figures = [f"{name}.{kind}" for name in ("accuracy", "task-accuracy") for kind in ("pdf", "png")]
     assert {file.name for file in (tmp_path / "paper").iterdir()} == {*tables, *figures}
 
