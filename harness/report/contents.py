@@ -1,5 +1,6 @@
 """What a report holds, in order."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -147,7 +148,9 @@ def _pivots(groups: list[Group], choices: Choices) -> Iterator[Section]:
     splits = grouped(groups, lambda group: group.first.split)
     for members in splits:
         split, rows, columns = members[0].first.split, choices.rows, choices.columns
-        name_rows(members, rows, columns, pivot=True)
+        winners = (winner for group in members for run in group.runs for winner in run.winners.values())
+        tuned = [key for winner in winners for key in re.findall(r"([\w.]+)=", winner.values)]
+        name_rows(members, rows, [*columns, *tuned], pivot=True)  # so a row's winners share a line
         by_column = grouped(members, lambda group: values_of(group.first, choices.columns))
         prices = [name for name in price.AXES if any(name in price.differing(column) for column in by_column)]
         metrics = choices.metrics or ("avg", "last", *prices)

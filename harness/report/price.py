@@ -16,7 +16,7 @@ PRICES = ("final_params_millions", "exemplars", "memory_mb", "tflop")
 AXES = {"memory_mb": "memory", "tflop": "arithmetic"}
 ACCURACIES = ("avg", "last")
 BUDGET_KEYS = ("protocol.budget_mb", "protocol.budget_tflop", "protocol.memory", "protocol.memory_per_class")
-LEAST_STEP = 0.02  # two costs that are closer than this share count as one place on an axis
+LEAST_STEP = 0.02  # two costs that are closer than this share count as equal
 
 
 @dataclass(frozen=True)
@@ -30,9 +30,9 @@ class Line:
 
 
 def differing(groups: Sequence[Group]) -> list[str]:
-    """The prices in which the rows differ as they would be printed."""
+    """The prices in which the rows differ as they would be printed, by more than `LEAST_STEP`."""
     printed = {name: {round(mean.value, mean.digits) for g in groups if (mean := g.mean(name))} for name in PRICES}
-    return [name for name in PRICES if len(printed[name]) > 1]
+    return [name for name in PRICES if printed[name] and max(printed[name]) > min(printed[name]) * (1 + LEAST_STEP)]
 
 
 def lines(groups: Sequence[Group], price: str) -> list[Line]:

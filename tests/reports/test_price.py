@@ -2,6 +2,9 @@
 
 import pytest
 
+from harness.report.contents import Choices, contents
+from harness.report.runs import find_runs
+from harness.studies.labels import RowLabel, Winner
 from harness.studies.study import load_study
 from tests.reports.material import invent_run, parts
 
@@ -61,3 +64,16 @@ def test_a_study_runs_each_row_at_each_value_of_over(tmp_path):
     runs = load_study(tmp_path / "study.yaml").runs()
     assert [(run.label, run.config.protocol.memory) for run in runs] == [("A", 20), ("A", 40), ("B", 200)]
     assert runs[2].config.train.lr == 0.3
+
+
+def test_a_tuned_row_keeps_one_line_whatever_each_budget_chose(tmp_path):
+    for memory, rate in (100, 0.1), (200, 0.3):
+        invent_run(tmp_path / str(memory), [memory / 4], {"method": "der", "protocol.memory": memory, "train.lr": rate})
+    runs = find_runs([tmp_path])
+    for run in runs:
+        run.labels[row := RowLabel("fair", "Mine")] = 0
+        run.winners[row] = Winner(f"train.lr={run.config.train.lr}", "avg", 50.0, 2, 2)
+    [table] = contents(runs, "", Choices(columns=["protocol.memory"], metrics=["avg"])).sections[0].tables
+    assert [[cell for cell in line if "." in cell or cell == "Mine"] for line in table.texts()] == [
+        ["Mine", "25.00", "50.00"]
+    ]
