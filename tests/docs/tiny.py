@@ -44,7 +44,8 @@ def shrunk(arguments):
     command = arguments[0]
     assert command in ADDED, f"tests/docs/tiny.py does not know how to make `cil {command}` tiny"
     added = [*ADDED[command], *["--nproc=2"] * has(arguments, "--nproc")]
-    if has(arguments, "fair.yaml"):  # or protocol.memory would replace its budget
+    if has(arguments, "fair.yaml"):  # it tunes the rate, and protocol.memory would replace its budget
+        added = [word for word in added if not word.startswith("train.lr=")]
         added += ["protocol.budget_mb=0.3", "protocol.order=der-1"]
     if command == "submit" or has(arguments, "--slurm", "--cluster", "--nodes", "--partition"):
         added += [*ON_THE_CLUSTER, "--gpus-per-node=0", "--wait", *["--nodes=2"] * has(arguments, "--nodes")]

@@ -192,7 +192,7 @@ def test_no_method_is_compiled_again_after_its_third_task(tmp_path):
             assert run_with_warnings(tmp_path / name, TINY | {"engine.compile": True} | settings) == ({}, [])
         return graphs, calls
 
-    [(graphs, calls)] = on_ranks(1, graphs_and_calls)
+    [(graphs, calls)] = Ranks(1, graphs_and_calls).results(timeout=900)
     assert graphs.pop("rpsnet")[3:] == [1, 1]  # the teacher, and then the network, gain a path
     assert {name: counts[3:] for name, counts in graphs.items()} == {name: [0, 0] for name in graphs}
     assert [name for name in calls if True not in calls[name]] == []  # each trains through a compiled extractor
