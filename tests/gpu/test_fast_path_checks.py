@@ -196,8 +196,8 @@ def test_no_method_is_compiled_again_after_its_third_task(tmp_path):
     assert graphs.pop("rpsnet")[3:] == [1, 1]  # the teacher, and then the network, gain a path
     assert {name: counts[3:] for name, counts in graphs.items()} == {name: [0, 0] for name in graphs}
     assert [name for name in calls if True not in calls[name]] == []  # each trains through a compiled extractor
-    # These have nothing frozen, but for MEMO, whose frozen branches pass gradients.
-    unfrozen = ["ewc", "finetune", "joint", "memo", "replay", "tpcil"]
+    # Their stages run nothing frozen, but for MEMO, whose frozen branches pass gradients.
+    unfrozen = ["acil", "ewc", "fecam", "fetril", "finetune", "joint", "memo", "replay", "tpcil"]
     assert [name for name in calls if False not in calls[name]] == unfrozen
 
 
