@@ -1,6 +1,5 @@
 """FeCAM, FeTrIL and ACIL: no exemplars. The backbone learns the first task, and later ones only fit a classifier."""
 
-import math
 from functools import partial
 from typing import Annotated, Any
 
@@ -15,7 +14,7 @@ from harness.methods.simplecil import SimpleCIL
 from harness.models.backbones import build_extractor
 from harness.models.cosine import CosineClassifier
 from harness.models.fixed import FixedNetwork
-from harness.models.linear import grown_linear
+from harness.models.linear import fit_linear, grown_linear
 from harness.models.mahalanobis import Mahalanobis, as_correlations, shrunk
 from harness.models.network import freeze
 from harness.models.ridge import ROWS, RidgeClassifier, RidgeSums
@@ -141,26 +140,18 @@ class FeTrIL(FirstTask):
         directions = F.normalize(self.means, dim=1)
         lenders = [own[nearest] for nearest in (directions[:old] @ directions[old:].T).argmax(1).tolist()] + own
         targets = torch.cat([torch.full_like(rows, label) for label, rows in enumerate(lenders)])
-        self.train_head(features - self.means[labels], torch.cat(lenders), targets, key)
-
-    @torch.enable_grad()
-    def train_head(self, centred: Tensor, rows: Tensor, targets: Tensor, key: int) -> None:
-        """SGD on the examples `centred[rows] + means[targets]`. No image is involved, so it is not a stage."""
-        settings, head = self.settings, self.model.classifier
-        weight, bias = (own.detach().clone().requires_grad_() for own in head.parameters())
-        optimizer = torch.optim.SGD([weight, bias], momentum=HEAD_MOMENTUM, weight_decay=settings.head_weight_decay)
-        generator = torch.Generator().manual_seed(key)
-        for epoch in range(settings.head_epochs):
-            optimizer.param_groups[0]["lr"] = (
-                settings.head_lr * math.cos(math.pi / 2 * epoch / settings.head_epochs) ** 2
-            )
-            order = torch.randperm(len(rows), generator=generator).to(rows.device)
-            for batch in order.split(settings.head_batch_size):
-                logits = F.linear(centred[rows[batch]] + self.means[targets[batch]], weight, bias)
-                optimizer.zero_grad()
-                F.cross_entropy(logits, targets[batch]).backward()
-                optimizer.step()
-        head.load_state_dict({"weight": weight, "bias": bias})
+        centred, rows, settings = features - self.means[labels], torch.cat(lenders), self.settings
+        fit_linear(  # no image is involved, so it is not a stage
+            self.model.classifier,
+            lambda batch: centred[rows[batch]] + self.means[targets[batch]],
+            targets,
+            key,
+            epochs=settings.head_epochs,
+            batch_size=settings.head_batch_size,
+            lr=settings.head_lr,
+            momentum=HEAD_MOMENTUM,
+            weight_decay=settings.head_weight_decay,
+        )
 
 
 class ACILSettings(MethodSettings):

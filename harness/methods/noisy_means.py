@@ -74,7 +74,7 @@ class PASS(Method):
         old, random = self.moments[: batch.old_classes], batch.generator("means")
         count = self.schedule().batch_size * max(1, len(old) // self.task.new_classes)
         labels = batch.tensor(random.randint(len(old), size=count))
-        noise = batch.tensor(random.standard_normal((count, self.model.dim))).to(old.dtype)
+        noise = batch.tensor(random.standard_normal((count, self.model.dim))).type_as(old)
         return F.cross_entropy(self.logits(old[labels, :-1] + noise * old[:, -1].mean().sqrt()), TURNS * labels)
 
     def summarise(self, features: Tensor) -> Tensor:

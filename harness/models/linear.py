@@ -1,8 +1,10 @@
 """Linear classifiers that grow with the classes and the features."""
 
 import math
+from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 
@@ -30,3 +32,29 @@ def align_weights(weight: Tensor, old_classes: int) -> None:
     """Weight aligning: scale the new classes' rows to the old rows' mean norm."""
     norms = weight.norm(dim=1)
     weight[old_classes:] *= norms[:old_classes].mean() / norms[old_classes:].mean()
+
+
+@torch.enable_grad()
+def fit_linear(
+    head: nn.Module,
+    examples: Callable[[Tensor], Tensor],
+    targets: Tensor,
+    key: int,
+    *,
+    epochs: int,
+    batch_size: int,
+    lr: float,
+    momentum: float,
+    weight_decay: float,
+) -> None:
+    """Train a linear layer on features at hand, by SGD with a cosine schedule. `examples` gives a batch's rows."""
+    weight, bias = (own.detach().clone().requires_grad_() for own in head.parameters())
+    optimizer = torch.optim.SGD([weight, bias], momentum=momentum, weight_decay=weight_decay)
+    generator = torch.Generator().manual_seed(key)
+    for epoch in range(epochs):
+        optimizer.param_groups[0]["lr"] = lr * math.cos(math.pi / 2 * epoch / epochs) ** 2
+        for batch in torch.randperm(len(targets), generator=generator).to(targets.device).split(batch_size):
+            optimizer.zero_grad()
+            F.cross_entropy(F.linear(examples(batch), weight, bias), targets[batch]).backward()
+            optimizer.step()
+    head.load_state_dict({"weight": weight, "bias": bias})

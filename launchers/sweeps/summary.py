@@ -184,7 +184,8 @@ def print_plan(
     print_outdated(unfinished(trials))
     if saved_steps := sum(saving.steps for saving in saved.values()):
         saved_work = sum(saving.tflop or 0 for saving in saved.values())
-        print(f"In this order they reuse {saved_steps:,} of those steps, and save {_tflop(saved_work)} TFLOP.")
+        share = f", and save {saved_work / work:.0%} of the arithmetic" if work else ""
+        print(f"In this order they reuse {saved_steps:,} of those steps{share}.")
         work -= saved_work
 
     done = [(finished_results(folder), expected) for folder, expected in forecasts.items()]

@@ -91,7 +91,7 @@ def test_outside_training_an_extractor_sees_an_image_once(tmp_path):
         return passes
 
     [passes] = on_ranks(1, counted)
-    assert passes["evaluation"] == 3 * 120  # not 40 + 2 * 80 + 3 * 120
+    assert passes["evaluation"] == 3 * 120 + (18 + 2 * 16 + 3 * 18)  # not 40 + 2 * 80 + 3 * 120; and the exemplars
     assert passes["herding"] == (1 + 2 + 3) * 22
 
 

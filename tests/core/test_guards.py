@@ -157,9 +157,11 @@ def test_a_holder_on_another_node_counts_as_alive_while_its_heart_beats(tmp_path
 @pytest.mark.parametrize(("ranks", "zero_stage"), [(1, 0), (2, 2)])
 def test_a_non_finite_loss_stops_every_rank_and_names_its_step(tmp_path, ranks, zero_stage):
     def poisoned():
+        from harness.experiment.progress import Meter
         from harness.methods.der import DER
 
-        losses, calls = DER.train_losses, []
+        losses, begin, calls = DER.train_losses, Meter.begin, [None] * 3  # a start tries the losses before any step
+        Meter.begin = lambda *arguments: calls.clear() or begin(*arguments)
 
         def with_nan(method, batch):
             calls.append(None)
