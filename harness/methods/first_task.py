@@ -102,7 +102,7 @@ class PilotFeCAM(SimpleCIL):
 
     def fit(self, features: Tensor, labels: Tensor) -> None:
         distances: Any = self.model.classifier
-        floor = PILOT_SHRINKAGE * torch.eye(self.model.dim, device=features.device)
+        floor = PILOT_SHRINKAGE * torch.diag(features.new_ones(self.model.dim))
         distances.remember(features, labels, lambda matrix: torch.corrcoef(matrix + floor))
 
 
