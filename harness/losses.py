@@ -25,6 +25,8 @@ class Contrast:
     Dividing by the temperature amplifies rounding, so everything here runs in at least float32.
     """
 
+    old_share: Tensor  # [n], after `cfc`: the old features' part of each denominator. At 0, CFC only repeats CEC
+
     def __init__(self, z: Tensor, all_labels: Tensor, counts: Sequence[int], temperature: float) -> None:
         start = sum(counts[: rank()])
         columns = torch.arange(len(all_labels), device=z.device)
@@ -56,6 +58,7 @@ class Contrast:
         if counted is not None:
             old_similarity = old_similarity.masked_fill(~counted, -1e30)
         log_denominator = torch.cat([self.log_denominator[:, None], old_similarity], dim=1).logsumexp(1)
+        self.old_share = -(self.log_denominator - log_denominator).detach().expm1()
         return (log_denominator - self.mean_positive) * (self.has_positive & is_new)
 
 

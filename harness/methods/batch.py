@@ -61,6 +61,7 @@ class Batch:
     frozen: _FrozenFeatures = _FrozenFeatures()  # [rows, k * d] from the stage's frozen extractors
     teacher: Callable[[Tensor], Tensor] = _no_teacher  # the stage's teacher, without gradients, on the fast path
     chance: dict[str, float | Tensor] = field(default_factory=dict)  # a named loss when nothing has been learned
+    logged: dict[str, Tensor] = field(default_factory=dict)  # scalars for the log, which averages them over the ranks
     recording: bool = False  # a CUDA graph will repeat this step, so no shape or host value may depend on the rows
     ids: Ids = field(default_factory=lambda: np.empty(0, np.int64))  # [rows], each row's sample id
     stored_with: Callable[[str, Ids], Tensor] = _nothing_stored  # behind `stored`

@@ -91,4 +91,7 @@ class Expansion(Method):
             old, counts, counted = old[batch.memory_rows], batch.memory_counts, None
             memory = torch.tensor(sum(counts))
         batch.chance["cfc"] = (1 - memory / rows) * (rows - 1 + modules * memory).log()
-        return contrast.cfc(batch.is_new, projector(old.flatten(0, 1)), [modules * count for count in counts], counted)
+        terms = contrast.cfc(batch.is_new, projector(old.flatten(0, 1)), [modules * count for count in counts], counted)
+        anchors = (rows - memory).clamp(min=1)
+        batch.logged["cfc_old_share"] = (contrast.old_share * batch.is_new).sum() * len(counts) / anchors
+        return terms
