@@ -3,9 +3,10 @@
 import os
 import signal
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 import harness
 from harness.config.files import shipped, shipped_names
@@ -23,16 +24,35 @@ from launchers.processes.exits import exit_status
 from launchers.processes.lifeline import end_with_parent
 from launchers.processes.ranks import PARENT_VARIABLE
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+class _BareFlags:
+    """Shows a flag in the help with no value. Typer would give it <bool>."""
+
+    def get_params(self, context: Any) -> list[Any]:
+        parameters = super().get_params(context)  # type: ignore[misc]
+        for flag in (parameter for parameter in parameters if getattr(parameter, "is_flag", False)):
+            flag.metavar = ""
+        return parameters
+
+
+class _Command(_BareFlags, TyperCommand):
+    pass
+
+
+class _Group(_BareFlags, TyperGroup):
+    pass
+
+
+app = typer.Typer(cls=_Group, add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
 for command in (demo, run, pack, submit, status, doctor, sweep, sync, report, analyze, export, predict, bench):
     # `wandb agent` passes a trial's parameters to `sweep` as --key=value.
-    app.command(context_settings={"ignore_unknown_options": command is sweep})(command)
-app.command("eval")(evaluate)
+    app.command(cls=_Command, context_settings={"ignore_unknown_options": command is sweep})(command)
+app.command("eval", cls=_Command)(evaluate)
 app.command("slurm-rank", hidden=True)(train_as_rank)
 
 
-@app.command("list")
+@app.command("list", cls=_Command)
 def list_presets() -> None:
     """List the presets, methods, studies, sweeps and clusters."""
     titles = {"protocols": "Presets", "methods": "Methods, for method=NAME"}

@@ -135,6 +135,12 @@ def test_help_keeps_its_colours_on_a_terminal():
     assert b"\x1b[" in shown and b"\\x1b" not in shown
 
 
+@pytest.mark.parametrize("words", [[], ["list"], ["eval"], ["sweep"]], ids=str)
+def test_help_gives_a_flag_no_value(words):
+    shown = cil(*words, "--help").stdout
+    assert "--help" in shown and "bool" not in shown.lower()
+
+
 def test_a_printed_command_gives_the_shell_the_same_words():
     words = ["my run", f"it's\\{CLEAR_SCREEN}\n", "$(true)", "é\udcff"]
     printed = command("printf", "%s/", *words)
