@@ -129,6 +129,7 @@ class FeTrIL(FirstTask):
         super().expand(task)
         old = self.model.classifier if task.index else None
         self.model.classifier = grown_linear(old, self.model.dim, task.seen_classes)
+        self.model.gives_logits = True
         self.means = F.pad(self.means, (0, 0, 0, task.new_classes))
 
     def fit(self, features: Tensor, labels: Tensor, key: int) -> None:

@@ -13,6 +13,7 @@ class FixedNetwork(Network):
     """The features of the backbone itself if `plain`, and then those of each of the `adapted` extractors."""
 
     classifier: nn.Module
+    gives_logits = False
 
     def __init__(self, backbone: Extractor, plain: bool) -> None:
         super().__init__()

@@ -27,6 +27,7 @@ class Network(nn.Module):
     """
 
     class_names: list[str]  # set by `load_model`
+    gives_logits = True  # False if its scores are similarities or the like, whose softmax would mean nothing
 
     def frozen_extractors(self) -> list[nn.Module]:
         """The extractors that will never change again. Their features are computed on the fast path, and cached."""
@@ -45,6 +46,10 @@ class Network(nn.Module):
 
     def forward(self, images: Tensor, frozen: Tensor | None = None) -> Tensor:
         return self.classify(self.features(images, frozen))
+
+    def shown_scores(self, scores: Tensor) -> Tensor:
+        """Its scores as a user sees them: probabilities if they are logits, and otherwise as they are."""
+        return scores.softmax(1) if self.gives_logits else scores
 
     def unused_parameters(self) -> int:
         """How many of its parameters take no part in a prediction. The results leave them out of its size."""

@@ -53,7 +53,7 @@ class Prediction:
     sample: int
     label: int
     predicted: int
-    score: float  # the softmax of the predicted class
+    score: float  # of the predicted class; see `Network.shown_scores`
     in_top5: bool
     nearest_mean: int | None
 
@@ -178,7 +178,7 @@ def _predict(
         for _, ids, images, frozen in executor.inference.held_out(method):
             scores = method.scores(images, frozen)["accuracy"].float()
             best = scores.topk(min(5, scores.shape[1])).indices
-            shares = scores.softmax(1).gather(1, best[:, :1]).flatten().tolist()
+            shares = method.model.shown_scores(scores).gather(1, best[:, :1]).flatten().tolist()
             nearest: list[int | None] = [None] * len(ids)
             if means is not None:
                 nearest = (F.normalize(method.model.features(images, frozen).float()) @ means.T).argmax(1).tolist()

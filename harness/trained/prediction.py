@@ -16,7 +16,7 @@ from sharding.files.images import read_image
 from sharding.pictures import pictures_under
 
 log = logging.getLogger(__name__)
-Best = list[tuple[str, float]]  # class names with their softmax scores, best first
+Best = list[tuple[str, float]]  # class names with their `Network.shown_scores`, best first
 FILES_AT_ONCE = 16
 
 
@@ -42,7 +42,7 @@ def predict(method: Method, files: Sequence[Path], top: int, value_range: ValueR
             cut(read_image(file, value_range, drops_alpha), crop) for file in files[start : start + FILES_AT_ONCE]
         ]
         with torch.no_grad():
-            scores = model(normalise(torch.stack([torch.tensor(image) for image in images])[None], None)).softmax(1)
-        best = scores.topk(min(top, scores.shape[1]))
+            scores = model(normalise(torch.stack([torch.tensor(image) for image in images])[None], None))
+        best = model.shown_scores(scores).topk(min(top, scores.shape[1]))
         for labels, values in zip(best.indices.tolist(), best.values.tolist(), strict=True):
             yield [(model.class_names[label], value) for label, value in zip(labels, values, strict=True)]

@@ -51,6 +51,8 @@ def predict(
     rows = zip(files, prediction.predict(method, files, top, trained_range(folder)), strict=True)
     if (index := method.task.index) + 1 < results["tasks"]:
         print(f"This is the model after task {index + 1} of {results['tasks']} (--task {index}).", file=sys.stderr)
+    if not method.model.gives_logits:
+        print("This model's scores say how like each class an image is. They are no probabilities.", file=sys.stderr)
     pieces = {Format.text: _text, Format.csv: _csv, Format.json: lambda rows: _json(rows, index)}[kind](rows)
     if out:
         write_output(out.expanduser(), "".join(pieces).encode(errors="backslashreplace"), overwrite)

@@ -5,6 +5,7 @@ import json
 import pytest
 import safetensors.torch
 import torch
+from PIL import Image
 
 import harness
 from tests.gpu.steps import steady_steps
@@ -28,6 +29,11 @@ def test_a_run_is_forecast_evaluated_and_analysed(method, tmp_path):
     [evaluation] = (tmp_path / "run").glob("evaluations/*.json")
     recorded = json.loads((tmp_path / "run" / "results.json").read_text())
     assert json.loads(evaluation.read_text())["accuracy"] == pytest.approx(recorded["last"])
+
+    Image.effect_noise((28, 28), 60).save(tmp_path / "image.png")
+    done = cil("predict", tmp_path / "run", tmp_path / "image.png", "--top=4")
+    total, gives_logits = sum(map(float, done.stdout.split("\t")[2::2])), method == "dualprompt"
+    assert (total == pytest.approx(1, abs=0.01), "no probabilities" not in done.stderr) == (gives_logits, gives_logits)
 
 
 @pytest.mark.cuda
