@@ -8,4 +8,4 @@ all:
 mini:
   train: {epochs: 20, milestones: [], decay: cosine, batch_size: 64}
   stages:
-    correct: {epochs: 60, lr: 0.01}
+    correct: {epochs: 200}  # an epoch is one step

@@ -20,6 +20,7 @@ b50:
 imagenet100-b50:
   model: {stem: imagenet-3x3}
 mini:
+  method: {delta: fitted}
   train: {epochs: 20, warmup: 0, milestones: [], decay: cosine, batch_size: 64}
   stages:
     balance: {epochs: 60, milestones: []}

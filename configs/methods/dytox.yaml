@@ -27,7 +27,7 @@ mini:
   model: {blocks: 2}
   method: {heads: 4, patch: 8, repeats: 1}
   augment: {randaugment: false}
-  train: {epochs: 20, batch_size: 64, lr: 2e-3, warmup: 1}
+  train: {epochs: 20, batch_size: 64, lr: 5e-4, warmup: 1}
   stages:
     finetune: {epochs: 30, lr: 5e-4}
 demo:

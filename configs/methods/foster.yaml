@@ -1,4 +1,4 @@
-# Recipe: github.com/G-U-N/ECCV22-FOSTER, 555c7f0, with PyCIL's augmentation. ImageNet-1000 gets ImageNet-100's.
+# Recipe: github.com/G-U-N/ECCV22-FOSTER, 555c7f0. ImageNet-1000 gets ImageNet-100's.
 about: FOSTER, boosting with a second extractor and then compression
 class: harness.methods.foster:FOSTER
 assumed: [imagenet1000]
@@ -7,6 +7,8 @@ all:
   stages:
     first: {epochs: 200}
     compress: {epochs: 130, weight_decay: 0}
+cifar100:
+  augment: {autoaugment: cifar10, cutout: 16}
 cifar-b0-10:
   method: {beta1: 0.98, beta1_step: 0.005}
 cifar-b0-5:
@@ -14,6 +16,7 @@ cifar-b0-5:
 b50:
   method: {beta1: 0.94}
 imagenet:
+  augment: {autoaugment: imagenet}
   train: {batch_size: 256}
   method: {beta1: 0.97}
 imagenet100-b50:

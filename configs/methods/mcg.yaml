@@ -21,6 +21,7 @@ imagenet1000:
 imagenet100-b50:
   model: {stem: imagenet-3x3}
 mini:
+  method: {delta: fitted, gate_randaugment: false}  # RandAugment needs a long schedule
   train: {epochs: 20, warmup: 0, milestones: [], decay: cosine, batch_size: 64}
   stages:
     balance: {epochs: 60, milestones: []}

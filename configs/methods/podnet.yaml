@@ -11,5 +11,7 @@ imagenet:
   train: {epochs: 90, lr: 0.05, batch_size: 64}
   stages:
     finetune: {lr: 0.01}
+imagenet100-b50:
+  model: {stem: imagenet-3x3}
 mini:
   train: {epochs: 20, decay: cosine, batch_size: 64}

@@ -12,4 +12,5 @@ imagenet:
   augment: {autoaugment: imagenet, brightness: 0.24705882, test_crop: centre}
 mini:
   method: {projector_hidden: 512, projector_dim: 256}  # four and two times the features, as at full size
+  augment: {autoaugment: none, cutout: 0}  # they need a long schedule
   train: {epochs: 20, milestones: []}

@@ -1,5 +1,5 @@
 about: CIFAR-100 in 10 tasks of 10, memory 2,000
-recipes: [cifar, cifar-b0-10]
+recipes: [cifar, cifar100, cifar-b0-10]
 fixed_lengths: true
 settings:
   data: {image_size: 32}

@@ -1,5 +1,5 @@
 about: CIFAR-100, 50 classes and then 5 tasks of 10, 20 exemplars a class
 extends: cifar100-b0-10
-recipes: [cifar, b50]
+recipes: [cifar, cifar100, b50]
 settings:
   protocol: {base: 50, increment: 10, memory_per_class: 20}

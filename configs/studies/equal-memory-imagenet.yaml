@@ -15,7 +15,7 @@ rows:
     protocol: {budget_mb: 756.1}
     published: {imagenet100-b50-10: {avg: 65.90, last: 57.30}}
   WA, 50 + 5:
-    method: wa
+    method: wa-pycil
     presets: [imagenet100-b50-10]
     protocol: {budget_mb: 756.1}
     published: {imagenet100-b50-10: {avg: 65.15, last: 57.96}}

@@ -15,7 +15,7 @@ rows:
     protocol: {budget_mb: 23.541}
     published: {cifar100-b0-10: {avg: 70.94, last: 58.52}}
   WA, 10 + 10:
-    method: wa
+    method: wa-pycil
     presets: [cifar100-b0-10]
     protocol: {budget_mb: 23.541}
     published: {cifar100-b0-10: {avg: 69.55, last: 59.26}}
@@ -40,7 +40,7 @@ rows:
     protocol: {budget_mb: 16.469}
     published: {cifar100-b50-5: {avg: 65.48, last: 57.92}}
   WA, 50 + 10:
-    method: wa
+    method: wa-pycil
     presets: [cifar100-b50-5]
     protocol: {budget_mb: 16.469}
     published: {cifar100-b50-5: {avg: 67.44, last: 60.62}}
@@ -65,7 +65,7 @@ rows:
     protocol: {increment: 5, budget_mb: 25.309}
     published: {cifar100-b50-5: {avg: 65.28, last: 58.37}}
   WA, 50 + 5:
-    method: wa
+    method: wa-pycil
     presets: [cifar100-b50-5]
     protocol: {increment: 5, budget_mb: 25.309}
     published: {cifar100-b50-5: {avg: 65.95, last: 60.49}}

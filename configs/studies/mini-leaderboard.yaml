@@ -1,6 +1,8 @@
-about: Every published method under one protocol, at CPU scale
+# TPCIL is left out: ours is a reconstruction, whose loss has not been shown to do anything.
+about: Every method that learns from scratch, under one protocol, at CPU scale
 presets: [cifar100-mini]
 orders: [der-1]
+settings: {train.precision: bf16}
 rows:
   finetune: {method: finetune}
   lwf: {method: lwf}
@@ -13,9 +15,9 @@ rows:
   icarl: {method: icarl}
   bic: {method: bic}
   wa: {method: wa}
+  wa-pycil: {method: wa-pycil}
   ucir: {method: ucir}
   podnet: {method: podnet}
-  tpcil: {method: tpcil}
   rpsnet: {method: rpsnet}
   foster: {method: foster}
   beef: {method: beef}
@@ -27,8 +29,10 @@ rows:
   der-pycil: {method: der-pycil}
   der-two-view: {method: der-two-view}
   der-contrastive: {method: der-contrastive}
-  dytox: {method: dytox}
-  dytox-contrastive: {method: dytox-contrastive}
+  der-fast: {method: der-fast}
+  # On a CPU, so small a transformer is slower in bf16.
+  dytox: {method: dytox, train.precision: fp32}
+  dytox-contrastive: {method: dytox-contrastive, train.precision: fp32}
   mcg: {method: mcg}
   mcg-contrastive: {method: mcg-contrastive}
   joint: {method: joint}

@@ -1,4 +1,5 @@
-about: Every method for pretrained backbones under one protocol, at CPU scale
+# The prompt methods are left out. In so few steps only their head learns, and it does as well with no prompts.
+about: The prototype and adapter methods for pretrained backbones under one protocol, at CPU scale
 presets: [cifar100-pretrained]
 settings:
   model: {backbone: facebook/dinov2-small}
@@ -12,6 +13,3 @@ rows:
   fecam-pilot: {method: fecam-pilot}
   ease: {method: ease}
   ease-contrastive: {method: ease-contrastive}
-  l2p: {method: l2p}
-  dualprompt: {method: dualprompt}
-  coda-prompt: {method: coda-prompt}

@@ -41,6 +41,7 @@ rows:
       cifar100-pretrained: {avg: 89.65, last: 84.89}
   CODA-Prompt:
     method: coda-prompt
+    augment: {test_crop: whole, interpolation: bilinear}  # as in PILOT, for this method alone
     published:
       cifar100-pretrained: {avg: 91.05, last: 86.44}
   # RanPAC's code resizes the whole image.

@@ -7,6 +7,7 @@ settings:
   data: {train_per_class: 100}
   protocol: {classes: 12, increment: 4, memory: 120}
   model: {backbone: resnet32, blocks: 1, zero_init: false}
+  augment: {autoaugment: none, cutout: 0}  # PyCIL gives them to TagFex alone
   train: {batch_size: 32, min_steps: 0}  # as in PyCIL, no stage is lengthened
 rows:
   finetune: {method: finetune, train.epochs: 8}
@@ -15,10 +16,10 @@ rows:
   replay: {method: replay, train.epochs: 7}
   icarl: {method: icarl, train.epochs: 17}
   bic: {method: bic, train.epochs: 17}
-  wa: {method: wa, train.epochs: 17}
+  wa-pycil: {method: wa-pycil, train.epochs: 17}
   podnet: {method: podnet, train.epochs: 16}
   der-pycil: {method: der-pycil, train.epochs: 17}
   foster: {method: foster, train.epochs: 17, method.beta1: 0.96, method.beta1_step: 0}  # PyCIL's beta
   beef: {method: beef, train.epochs: 17}
   memo: {method: memo, train.epochs: 17}
-  tagfex: {method: tagfex, train.epochs: 17}
+  tagfex: {method: tagfex, train.epochs: 17, augment.autoaugment: cifar10, augment.cutout: 16}

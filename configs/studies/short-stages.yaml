@@ -3,8 +3,10 @@ presets: [custom]
 settings:
   data: {train_per_class: 200}
   protocol: {classes: 6, increment: 2}
-  model: {width: 8, blocks: 1, stem: cifar-strided}
+  model: {backbone: resnet, width: 8, blocks: 1, stem: cifar-strided}
   train: {epochs: 20}
+  stages:
+    first: {epochs: 20}  # or each recipe would scale its own length
 rows:
   der, no floor: {method: der, train.min_steps: 0}
   der, 500 steps: {method: der, train.min_steps: 500}
@@ -24,5 +26,5 @@ rows:
   beef-compress: {method: beef-compress}
   mcg: {method: mcg}
   mcg-contrastive: {method: mcg-contrastive}
-  dytox: {method: dytox}
-  dytox-contrastive: {method: dytox-contrastive}
+  dytox: {method: dytox, model.backbone: convit}
+  dytox-contrastive: {method: dytox-contrastive, model.backbone: convit}

@@ -19,7 +19,7 @@ from harness.config.schema import Config
 from harness.terminal import command
 from sharding.errors import InputError, some
 
-METHODS = {name: name for name in ("finetune", "replay", "icarl", "bic", "wa", "podnet", "foster")}
+METHODS = {name: name for name in ("finetune", "replay", "icarl", "bic", "podnet", "foster")} | {"wa": "wa-pycil"}
 METHODS |= {name: name for name in ("lwf", "ewc", "memo", "tagfex")} | {"der": "der-pycil", "beefiso": "beef"}
 METHODS |= {name: name for name in ("fetril", "acil", "pass", "fecam")}  # FeCAM's authors keep PyCIL's format
 DATASETS: dict[str, Settings] = {
@@ -277,7 +277,9 @@ class _PyCIL(_Translator):
     def translated(self, name: str, method: str) -> Settings:
         if name == method == "acil":
             self._lift_configuration()
-        settings = self._protocol(is_augmented=name == method == "tagfex") | {"method.name": method}
+        settings = self._protocol(is_augmented=METHODS.get(name) == method in ("tagfex", "foster", "beef")) | {
+            "method.name": method
+        }
         if not method.startswith("dytox"):
             settings |= self._backbone(settings["preset"], has_base="protocol.base" in settings)
         if method == METHODS.get(name):
@@ -299,7 +301,7 @@ class _PyCIL(_Translator):
         self.left |= self._take("scheduler", dict, {})
 
     def _protocol(self, is_augmented: bool) -> Settings:
-        """`is_augmented` if our recipe has AutoAugment, which in PyCIL comes with the dataset."""
+        """`is_augmented` if our recipe has AutoAugment or Cutout, which in PyCIL come with the dataset."""
         name = self._take("dataset", str).lower()
         if (dataset := name.removesuffix("_aa")) not in DATASETS:
             self.lost.append(f"dataset: {some([dataset])} (the preset `photos` takes its place; give data.path)")

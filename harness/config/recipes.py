@@ -7,6 +7,7 @@ from typing import Any
 
 from harness.config.files import Settings, flatten, shipped, shipped_names
 from harness.config.plugins import load_object
+from harness.config.released import CORRECTED, RENAMED
 from harness.config.schema import MethodSettings, Schedule
 from sharding.errors import InputError, suggestion
 
@@ -27,13 +28,20 @@ class Recipe:
     is_published: bool  # and not scaled down for a CPU
 
 
-def _lineage(kind: str, name: str) -> list[dict[str, Any]]:
+def _lineage(kind: str, name: str, released: bool = False) -> list[dict[str, Any]]:
     """A preset's file, after those that it extends."""
+    name = RENAMED.get(name, name) if released else name
     if name not in shipped_names(kind):
         noun = "preset" if kind == "protocols" else "method"
         raise InputError(f"There is no {noun} {name!r}. {suggestion(name, shipped_names(kind))}")
     file = shipped(kind, name)
-    return [*(_lineage(kind, file["extends"]) if "extends" in file else []), file]
+    if released:
+        file = file | {tag: _as_released(file[tag], values) for tag, values in CORRECTED.get(name, {}).items()}
+    return [*(_lineage(kind, file["extends"], released) if "extends" in file else []), file]
+
+
+def _as_released(section: Settings, values: Settings) -> Settings:
+    return {key: value for key, value in (flatten(section) | values).items() if value is not None}
 
 
 def _inherited(files: list[dict[str, Any]], key: str, default: Any = None) -> Any:
@@ -47,13 +55,14 @@ def method_class(name: str) -> Any:
     return found
 
 
-def recipe(preset: str, method: str) -> Recipe:
+def recipe(preset: str, method: str, released: bool = False) -> Recipe:
     """The protocol's settings, then the method's: those for all data, then those for the protocol's `recipes` tags.
 
-    What a method's `fallback` sets holds only if the protocol does not set it.
+    What a method's `fallback` sets holds only if the protocol does not set it. `released` asks for the
+    recipe as the releases had it.
     """
     protocols, found = _lineage("protocols", preset), method_class(method)
-    methods = _lineage("methods", found.recipe if ":" in method else method)
+    methods = _lineage("methods", found.recipe if ":" in method else method, released)
     tags = _inherited(protocols, "recipes")
     layers = [flatten(file.get("fallback", {})) for file in methods]
     layers += [flatten(file.get("settings", {})) for file in protocols]

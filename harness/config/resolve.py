@@ -15,7 +15,8 @@ from harness.config.own_code import fall_back_on
 from harness.config.pretrained import INPUT_KEYS, own_inputs, with_full_names
 from harness.config.rates import converted_rates, fine_tuning, is_rate
 from harness.config.recipes import Recipe, method_class, recipe
-from harness.config.schema import FORMAT, Config, MethodSettings, Model, RecordedSettings, Schedule, Section
+from harness.config.released import RENAMED
+from harness.config.schema import FORMAT, Config, InReleases, MethodSettings, Model, RecordedSettings, Schedule, Section
 from sharding.errors import InputError, suggestion
 from sharding.files.records import require_format
 
@@ -64,7 +65,23 @@ def load_config(
     ):
         written = _own_settings(_validate(written))  # or the old recipe would hide the new one
 
-    found = recipe(str(chosen["preset"]), str(chosen["method.name"]))
+    preset, method = str(chosen["preset"]), str(chosen["method.name"])
+    found, earlier = recipe(preset, method), recipe(preset, method, released=True)
+    names = {"preset": preset, "method.name": method}
+    settings, rates = _layered(found, written, given, sgd_rates, scale_defaults)
+    then = settings
+    if earlier != found:
+        then, rates = _layered(earlier, written, given, sgd_rates, scale_defaults)
+    config = _validate(_located(settings | names))
+    corrected = {key: then.get(key) for key in settings | then if then.get(key) != settings.get(key)}
+    config._in_releases = InReleases(rates, corrected)
+    return config
+
+
+def _layered(
+    found: Recipe, written: Settings, given: Settings, sgd_rates: Settings, scale_defaults: bool
+) -> tuple[Settings, Settings]:
+    """The user's two layers over a recipe, and what each rate was before another optimiser converted it."""
     settings: Settings = {}
     epochs = found.defaults.get("train.epochs") if scale_defaults else None
     model = _model([*found.layers, written, given])
@@ -102,9 +119,19 @@ def load_config(
         settings.setdefault("train.frozen_precision", "auto")
         if not (found.is_published and at_full_size):
             settings.setdefault("train.classifier_views", "auto")
-    config = _validate(_located(settings | {key: chosen[key] for key in ("preset", "method.name")}))
-    config._unconverted_rates = {key: rate for key, rate in rates.unconverted.items() if settings[key] != rate}
-    return config
+    return settings, {key: rate for key, rate in rates.unconverted.items() if settings[key] != rate}
+
+
+def with_released_recipe(config: Config) -> Config:
+    """`config` as the releases made it from the same arguments, where a recipe has been corrected since."""
+    then = config._in_releases
+    if not then.recipe and config.method.name not in RENAMED:
+        return config
+    settings = _layer(config.as_dict()) | {"method.name": RENAMED.get(config.method.name, config.method.name)}
+    settings |= then.recipe
+    earlier = _validate({key: value for key, value in settings.items() if value is not None or key not in then.recipe})
+    earlier._in_releases = InReleases(then.rates)
+    return earlier
 
 
 @dataclass
@@ -246,13 +273,15 @@ def _own_settings(config: Config) -> Settings:
     method = {"method": config.method.name}
     backbone = {"model.backbone": config.model.backbone} if hub.is_pretrained(config.model.backbone) else {}
     backbone |= {"model.weights": config.model.weights} if config.model.weights else {}
-    usual = flatten(load_config(config.preset, method | epochs | backbone).as_dict()) | {"model.weights": None}
-    usual["model.backbone"] = load_config(config.preset, method).model.backbone
+    scaled, plain = load_config(config.preset, method | epochs | backbone), load_config(config.preset, method)
+    if "released-recipes" in config.kept_rules:
+        scaled, plain = with_released_recipe(scaled), with_released_recipe(plain)
+    usual = flatten(scaled.as_dict()) | {"model.weights": None, "model.backbone": plain.model.backbone}
     own = {key: value for key, value in flatten(config.as_dict()).items() if usual.get(key) != value}
     own = {key: value for key, value in own.items() if not key.startswith(OF_THE_RECIPE)}
     lacked = ["kept_rules", *(key for rule in config.kept_rules for key in NEWER_KEYS.get(rule, ()))]
     own = {key: value for key, value in own.items() if key not in lacked}
-    return _layer(own if load_config(config.preset, method).train.epochs == config.train.epochs else own | epochs)
+    return _layer(own if plain.train.epochs == config.train.epochs else own | epochs)
 
 
 def _scaled_schedules(settings: Settings, epochs: Any) -> Settings:
@@ -326,7 +355,8 @@ def with_rules(stored: Settings) -> Settings:
     if "kept_rules" in stored:
         return stored
     rules = [rule for rule, keys in NEWER_KEYS.items() if stored.get(keys[0]) is None]
-    return {"train.min_steps": None} | stored | {"kept_rules": [*rules, *FAULTS]}
+    renamed = {"method.name": name} if (name := RENAMED.get(str(stored.get("method.name")))) else {}
+    return {"train.min_steps": None} | stored | renamed | {"kept_rules": [*rules, "released-recipes", *FAULTS]}
 
 
 def _validate(settings: Settings, method: MethodSettings | None = None) -> Config:

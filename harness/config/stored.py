@@ -3,10 +3,11 @@
 A default that is newer than a stored run does not apply to it, so that its first command still continues it. The run's
 `kept_rules` say which defaults those are:
 
-first-release   no floor under short stages, classes named by numbers in the order of text, and `_unscaled`
-float-frozen    no int8 for frozen extractors, and no fixed views for a classifier
-scored-copies   test images are scored even if they are copies of training images
-dropped-alpha   an image's transparency is ignored
+first-release     no floor under short stages, classes named by numbers in the order of text, and `_unscaled`
+float-frozen      no int8 for frozen extractors, and no fixed views for a classifier
+released-recipes  the recipes and names that `released.py` lists
+scored-copies     test images are scored even if they are copies of training images
+dropped-alpha     an image's transparency is ignored
 """
 
 from collections.abc import Mapping
@@ -18,7 +19,7 @@ import yaml
 from harness.config.files import dotted, flatten, read_yaml, validated
 from harness.config.rates import RATES
 from harness.config.recipes import recipe
-from harness.config.resolve import load_config, resolved_config
+from harness.config.resolve import load_config, resolved_config, with_released_recipe
 from harness.config.schema import Config, RecordedSettings
 from sharding.errors import InputError
 
@@ -53,25 +54,36 @@ def runnable(config: Config) -> Config:
 
 def as_started(config: Config, started: Config) -> Config:
     """`config` for going on with what `started` began."""
+    floor_is_default = "min_steps" not in config.train.model_fields_set
+    if "released-recipes" in started.kept_rules:
+        config = with_released_recipe(config)
     if "scored-copies" in started.kept_rules:  # as every run of a release does
         config = _with_unconverted_rates(config)
-    if "min_steps" not in config.train.model_fields_set and started.is_from_first_release:
+    if floor_is_default and started.is_from_first_release:
         config = _unscaled(config).changed("train", min_steps=0)
-    return with_frozen_path_of(config, started).model_copy(update={"kept_rules": started.kept_rules})
+    return with_defaults_of(config, started).model_copy(update={"kept_rules": started.kept_rules})
 
 
-def with_frozen_path_of(config: Config, started: Config) -> Config:
-    """If `started` is older than int8 and fixed views, "auto" chooses neither."""
-    if "float-frozen" not in started.kept_rules:
-        return config
-    keys = [key for key in ("frozen_precision", "classifier_views") if getattr(config.train, key) == "auto"]
-    config = config.changed("train", **{key: getattr(started.train, key) for key in keys})
-    return config.model_copy(update={"kept_rules": list(dict.fromkeys([*config.kept_rules, "float-frozen"]))})
+def with_defaults_of(config: Config, started: Config) -> Config:
+    """`config` for building on `started`, or for comparing with it.
+
+    If `started` is older than int8 and fixed views, "auto" chooses neither. Its own method keeps its recipe.
+    """
+    rules = []
+    if "released-recipes" in started.kept_rules:
+        earlier = with_released_recipe(config)
+        if earlier.method.name == started.method.name:
+            config, rules = earlier, ["released-recipes"]
+    if "float-frozen" in started.kept_rules:
+        keys = [key for key in ("frozen_precision", "classifier_views") if getattr(config.train, key) == "auto"]
+        config = config.changed("train", **{key: getattr(started.train, key) for key in keys})
+        rules.append("float-frozen")
+    return config.model_copy(update={"kept_rules": list(dict.fromkeys([*config.kept_rules, *rules]))})
 
 
 def _with_unconverted_rates(config: Config) -> Config:
     """In the releases, a rate stayed as it was when another optimiser took over."""
-    if not (rates := config._unconverted_rates):
+    if not (rates := config._in_releases.rates):
         return config
     settings = {key: value for key, value in flatten(config.as_dict()).items() if key.startswith(("train.", "stages."))}
     then = resolved_config({key: value for key, value in (settings | rates).items() if value is not None})

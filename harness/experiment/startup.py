@@ -18,7 +18,7 @@ from harness.benchmark.notices import scored_on
 from harness.benchmark.protocol import Benchmark
 from harness.config import Config
 from harness.config.plugins import source_hashes
-from harness.config.stored import as_started, with_frozen_path_of
+from harness.config.stored import as_started, with_defaults_of
 from harness.experiment.costs import Costs
 from harness.experiment.forecast import Forecast, forecast
 from harness.experiment.reusing import plan_reuse
@@ -93,7 +93,7 @@ def start_up(config: Config, out: Path, source: Path | None, overwrite: bool, st
         if found.stored:
             config = as_started(config, found.stored)
         if found.source_settings:
-            config = with_frozen_path_of(config, found.source_settings)
+            config = with_defaults_of(config, found.source_settings)
     benchmark = control.wait_for(
         lambda: benchmark_of(out, config, found.results, found.remote), "reading and checking the data"
     )

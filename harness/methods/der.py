@@ -3,7 +3,7 @@
 from typing import Annotated, Any, Self
 
 import torch
-from pydantic import Field, PositiveFloat, model_validator
+from pydantic import Field, PositiveFloat, ValidationInfo, field_validator, model_validator
 from torch import Tensor, nn
 
 from harness.config import Config
@@ -19,11 +19,23 @@ from sharding.errors import InputError
 
 class DERSettings(ExpansionSettings):
     balance: bool = True
-    delta: PositiveFloat = 1
     feature_adjustment: bool = False
+    delta: PositiveFloat = 1
     alpha_decay: bool = False
     reset_after_warmup: bool = True
     view_bank: Annotated[int, Field(ge=0, le=1024)] | None = 0
+
+    @field_validator("delta", mode="before")
+    @classmethod
+    def _fitted(cls, delta: Any, info: ValidationInfo) -> Any:
+        """The word "fitted" is the divisor that did best for the small networks, on held-out training images.
+
+        The published 5 leaves their classifier underfitted. Feature adjustment undoes a divisor, and then overfits
+        sooner. So one value for both would count the classifier's fit as a gain or a loss of feature adjustment.
+        """
+        if delta != "fitted":
+            return delta
+        return 8 if info.data.get("feature_adjustment") else 2
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

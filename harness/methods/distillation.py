@@ -1,5 +1,7 @@
 """Distillation from the previous model, and the two baselines that are little more: iCaRL and WA."""
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -8,7 +10,7 @@ from harness.methods import Batch, Herd, Losses, Phases, Stage, Survey, Task, Ta
 from harness.methods.replay import Replay
 from harness.models.backbones import build_extractor
 from harness.models.expandable import ExpandableNetwork
-from harness.models.linear import align_weights
+from harness.models.linear import align_weights, grown_linear
 from harness.models.network import frozen_copy
 from sharding.plan import Ids
 
@@ -48,15 +50,31 @@ class Distilled(Replay):
 
 
 class WA(Distilled):
-    """Weight aligning (Zhao et al., 2020)."""
+    """Weight aligning (Zhao et al., 2020). A row's norm tells the size of its logits only if no weight is negative."""
 
     recipe = "wa"
     late_keys = {}
+    clamps: ClassVar[bool] = True
+
+    def grow_classifier(self, task: Task) -> None:
+        old = self.model.classifier if task.index else None
+        self.model.classifier = grown_linear(old, self.model.dim, task.seen_classes, bias=not self.clamps)
 
     def stages(self, task: Task, data: TaskData) -> Phases:
-        yield self.main_stage(data.samples, [self.model], by_class_share=True)
+        stage = self.main_stage(data.samples, [self.model], by_class_share=True)
+        weight = self.model.classifier.get_parameter("weight")
+        stage.non_negative = [weight] if self.clamps else []
+        yield stage
         if task.index:
-            align_weights(self.model.classifier.get_parameter("weight"), task.old_classes)
+            align_weights(weight, task.old_classes)
+
+
+class PyCILWA(WA):
+    """As PyCIL has it, with a bias and no clamping. Aligning then changes little."""
+
+    recipe = "wa-pycil"
+    late_keys = {}
+    clamps = False
 
 
 def unit_mean(features: Tensor) -> Tensor:
@@ -66,6 +84,7 @@ def unit_mean(features: Tensor) -> Tensor:
 
 class NearestMeanNetwork(ExpandableNetwork):
     means: Tensor
+    gives_logits = False
 
     def classify(self, features: Tensor) -> Tensor:
         """Among unit vectors, the nearest has the largest dot product. They lie too close together for bf16."""

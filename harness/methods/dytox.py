@@ -1,5 +1,6 @@
 """DyTox (Douillard et al., 2022), with its divergence head or with CEC and CFC in its place."""
 
+import math
 from typing import Any, Self
 
 import torch
@@ -118,6 +119,7 @@ class DyTox(Expansion):
         logits = model.classify(features[rows])
         losses = {"bce": batch.mean(binary_cross_entropy(logits, batch.smoothed(self.targets(batch))[rows]), views)}
         if self.task.index:
+            batch.chance["bce"] = math.log(2)  # the fixed old heads cannot learn that their classes are rare
             losses["kl"] = batch.mean(class_mean_kl(logits, batch.teacher(images[rows])), views)
         old, new = features[:, : -model.dim], features[:, -model.dim :]
         return losses | self.feature_losses(batch, new, old if self.task.index else None)

@@ -61,7 +61,8 @@ class MCG(DER):
     def expand(self, task: Task) -> None:
         super().expand(task)
         self.model.gate.add_task(task.new_classes)
-        self.class_map: nn.Module = grown_linear(self.class_map if task.index else None, *[task.seen_classes] * 2)
+        classes = task.seen_classes
+        self.class_map: nn.Module = grown_linear(self.class_map if task.index else None, classes, classes)
 
     def stages(self, task: Task, data: TaskData) -> Phases:
         yield from super().stages(task, data)

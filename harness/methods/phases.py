@@ -43,6 +43,7 @@ class Stage:
     needs_images: bool = True  # False if `losses` never reads `batch.images`. With a view bank, none is then loaded
     # The batch -> the images that replace its own, as in CutMix, before the frozen extractors and the losses see them.
     transform: Callable[[Batch], Tensor] | None = None
+    non_negative: Sequence[nn.Parameter] = ()  # clamped at 0 after each update
 
     def plan(self, key: int) -> Plan:
         """The stage's batches."""

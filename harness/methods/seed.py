@@ -7,10 +7,12 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from harness.config import Config
+from harness.config.schema import ADDED
 from harness.methods import Batch, Losses, Method, MethodSettings, Phases, Stage, Survey, Task, TaskData
 from harness.models.backbones import build_extractor
 from harness.models.gaussians import GaussianNetwork, fit_gaussians, mean_pairwise_kl
 from harness.models.network import trainable_copy
+from harness.models.resnet import Block, ResNet
 
 
 class SEEDSettings(MethodSettings):
@@ -18,6 +20,7 @@ class SEEDSettings(MethodSettings):
     features: PositiveInt = 64  # a wider extractor gets a linear bottleneck, or its covariances would be too large
     shrinkage: Annotated[float, Field(gt=0, le=1)] = 1e-4
     retention: Annotated[float, Field(ge=0, le=1)] = 0.99
+    last_relus: Annotated[bool, ADDED] = True  # after the blocks of a ResNet's last stage. Gaussians fit better without
 
 
 class SEED(Method):
@@ -32,6 +35,9 @@ class SEED(Method):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         extractor = build_extractor(config)
+        if isinstance(extractor, ResNet) and not self.settings.last_relus:
+            for block in (part for part in extractor.stages[-1].children() if isinstance(part, Block)):
+                block.activation = nn.Identity()
         dim = min(extractor.dim, self.settings.features)
         bottleneck = [nn.Linear(extractor.dim, dim)] if dim < extractor.dim else []
         self.model = GaussianNetwork(nn.Sequential(extractor, *bottleneck), dim)

@@ -81,6 +81,7 @@ class UCIR(CosineMethod):
         cosines = self.head.similarity(features)
         losses = {"ce": batch.cross_entropy(self.head.scale * cosines, batch.labels)}
         if self.task.index:
+            batch.chance["ce"] = math.log(self.task.seen_classes)  # fixed old weights cannot learn that they are rare
             losses["direction"] = direction_loss(features, batch.teacher(batch.images))
             margins = margin_terms(cosines, batch.labels, batch.old_classes)
             losses["margin"] = batch.global_mean(margins[batch.memory_rows])

@@ -15,15 +15,17 @@ def fresh_linear(inputs: int, outputs: int) -> nn.Linear:
     return layer
 
 
-def grown_linear(old: nn.Module | None, inputs: int, outputs: int) -> nn.Linear:
+def grown_linear(old: nn.Module | None, inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
     """PyCIL's: weights U(±√(3 / fan-in)) and a zero bias, with the `old` layer's block copied in."""
-    layer = nn.Linear(inputs, outputs)
+    layer = nn.Linear(inputs, outputs, bias)
     with torch.no_grad():
         layer.weight.uniform_(-math.sqrt(3 / inputs), math.sqrt(3 / inputs))
-        layer.bias.zero_()
+        if bias:
+            layer.bias.zero_()
         if isinstance(old, nn.Linear):
             layer.weight[: old.out_features, : old.in_features] = old.weight
-            layer.bias[: old.out_features] = old.bias
+            if bias:
+                layer.bias[: old.out_features] = old.bias
     return layer
 
 

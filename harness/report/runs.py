@@ -10,7 +10,7 @@ from typing import Any
 
 from harness.config import Config, experiment_settings, flatten, load_config
 from harness.config.resolve import CODE_KEYS, compared_settings, placeless
-from harness.config.stored import with_frozen_path_of
+from harness.config.stored import with_defaults_of
 from harness.storage.entries import entries
 from harness.storage.folder import ANALYSIS, read_config, recorded_results
 from harness.storage.identity import named_parts, stored_identity
@@ -79,13 +79,13 @@ class Run:
             inputs = {"model.backbone": backbone["name"], **backbone["inputs"]}
 
         def recipe_with(keys: dict[str, Any]) -> dict[str, Any]:
-            return experiment_settings(with_frozen_path_of(load_config("custom", keys | chosen), config))
+            return experiment_settings(with_defaults_of(load_config("custom", keys | chosen), config))
 
         own, usual = experiment_settings(config), recipe_with(inputs)
         scaled = recipe_with(inputs | {"train.epochs": config.train.epochs})
         del scaled["train.epochs"]  # it stands for all the schedules that follow from it
         if backbone:
-            usual["model.backbone"] = scaled["model.backbone"] = load_config("custom", chosen).model.backbone
+            usual["model.backbone"] = scaled["model.backbone"] = recipe_with({})["model.backbone"]
         keys = [key for key in own | usual if key != "method.name"]
         return [key for key in keys if own.get(key) not in (usual.get(key), scaled.get(key, usual.get(key)))]
 

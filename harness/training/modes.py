@@ -49,7 +49,8 @@ def _matrices(method: Method) -> set[nn.Parameter]:
 def to_optimise(method: Method, stage: Stage) -> Trained:
     # Pretrained weights learn more slowly than the new ones, whose rate would ruin them.
     factors = {own: method.config.model.lr_factor for part in _pretrained(method) for own in part.parameters()}
-    return Trained(trained_parameters(method, stage), set(stage.no_decay), factors, _matrices(method))
+    parameters = trained_parameters(method, stage)
+    return Trained(parameters, set(stage.no_decay), factors, _matrices(method), stage.non_negative)
 
 
 @contextmanager

@@ -120,6 +120,7 @@ class Trained:
     no_decay: Collection[nn.Parameter]
     rate_factors: Mapping[nn.Parameter, float]
     matrices: Collection[nn.Parameter]  # Muon's
+    non_negative: Collection[nn.Parameter] = ()
 
     def optimizer_name(self, parameter: nn.Parameter, schedule: Schedule) -> str:
         if schedule.optimizer == "muon" and parameter not in self.matrices:
@@ -446,6 +447,10 @@ class Engine:
         """Change the weights. False means non-finite gradients that no smaller loss scale can explain."""
         applied = self._step_under_zero() if self.zero_stage else self._step_on_whole_gradients()
         self.updates += applied
+        for parameter in self.trained.non_negative:
+            parameter.data.clamp_(min=0)
+            if self.zero_stage:  # the next update starts from ZeRO's own copy
+                self.deepspeed.utils.safe_set_full_fp32_param(parameter, parameter.data)
         if not self.scaled:
             return applied
         self.loss_scale.adapt(applied)

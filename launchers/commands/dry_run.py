@@ -6,7 +6,7 @@ from statistics import fmean
 
 from harness.benchmark.data import checked_benchmark, planned_benchmark
 from harness.benchmark.notices import scored_on
-from harness.config.stored import with_frozen_path_of
+from harness.config.stored import with_defaults_of
 from harness.experiment.costs import Costs
 from harness.experiment.forecast import forecast
 from harness.experiment.price import budget_notices
@@ -23,7 +23,7 @@ SIMILAR_SIZE = 4  # beyond this factor, a network's speed says little about anot
 def print_forecast(source: str, words: list[str], ranks: int, start_from: Path | None = None) -> None:
     config = given_config(source, words)
     if start_from and (earlier := check_source(start_from, Path(os.devnull, "out"))):
-        config = with_frozen_path_of(config, earlier)
+        config = with_defaults_of(config, earlier)
     benchmark, costs = planned_benchmark(config), Costs(config)
     expected = forecast(config, benchmark, costs)
     size = "" if config.data.path else ", at the dataset's published size"

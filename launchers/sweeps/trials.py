@@ -130,7 +130,7 @@ class Folders:
 
     def as_begun(self, config: Config) -> Config:
         """`config` under the rules of the release that began its sweep or its run, so that trials stay comparable."""
-        second = config.changed("train", frozen_precision="same", classifier_views=0)
+        second = resolve.with_released_recipe(config).changed("train", frozen_precision="same", classifier_views=0)
         earlier = [folder for folder in self.with_settings_of(second) if folder in self.released]
         first = self.with_settings_of(second.changed("train", min_steps=0))
         earlier += [folder for folder in first if folder in self.released and self.runs[folder].is_from_first_release]

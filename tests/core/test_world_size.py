@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+import harness
 from harness.benchmark.data import checked_benchmark
 from harness.config import load_config
 from harness.methods import Herd
@@ -138,6 +139,19 @@ def test_a_run_logs_the_same_losses(reference, tmp_path, ranks, zero_stage):
     results = run_in_float64(tmp_path, WITH_RESET | {"engine.zero_stage": zero_stage}, ranks)
     assert (results["world_size"], results["zero_stage"]) == (ranks, zero_stage)
     assert_same_losses(tmp_path, reference)
+
+
+@pytest.mark.parametrize(("ranks", "zero_stage"), [(1, 0), pytest.param(2, 2, marks=pytest.mark.system)])
+def test_wa_keeps_its_classifier_non_negative_at_any_zero_stage(tmp_path, ranks, zero_stage):
+    keys = {"method": "wa", "protocol.classes": 4}
+    run_in_float64(tmp_path / "run", keys | {"engine.zero_stage": zero_stage}, ranks)
+    classifier = harness.load_model(tmp_path / "run").classifier
+    assert classifier.bias is None and classifier.weight.min() == 0
+    norms = classifier.weight.norm(dim=1)
+    assert norms[:2].mean().item() == pytest.approx(norms[2:].mean().item())
+    if zero_stage:  # whose own copy of the weights must be clamped too
+        run_in_float64(tmp_path / "plain", keys)
+        assert_same_losses(tmp_path / "run", tmp_path / "plain")
 
 
 def test_the_same_command_twice_gives_identical_results(tiny_run, tmp_path):

@@ -88,13 +88,37 @@ def test_joint_trains_on_every_image_so_far():
     assert sorted(next(phases(task.method, data)).samples) == list(ROWS)
 
 
+def test_the_log_gets_the_old_features_share_of_cfcs_denominator():
+    task = ThirdTask("der-contrastive", **{"method.ce_views": 1})
+    task.losses("train")
+    features, projector = task.model.features(task.images), task.method.heads["projector"]
+    new, old = unit(array(projector(features[:, 64:]))), features[LABELS < 4, :64].reshape(-1, 32)
+    of_new, of_old = np.exp(new @ new.T / 0.1), np.exp(new @ unit(array(projector(old))).T / 0.1).sum(1)
+    shares = of_old / (of_new.sum(1) - of_new.diagonal() + of_old)
+    assert task.batch.logged["cfc_old_share"].item() == pytest.approx(shares[LABELS >= 4].mean(), rel=1e-4)
+
+
+@pytest.mark.parametrize(("name", "loss", "level"), [("ucir", "ce", math.log(6)), ("dytox", "bce", math.log(2))])
+def test_fixed_old_outputs_are_compared_with_a_guess_that_knows_no_frequencies(name, loss, level):
+    task = ThirdTask(name)
+    task.losses("train")
+    assert task.batch.chance[loss] == pytest.approx(level)
+
+
+def test_seeds_features_may_be_negative():
+    task = ThirdTask("seed")
+    assert task.model.features(task.images).min() < 0
+    released = ThirdTask("seed", **{"method.last_relus": True})
+    assert released.model.features(task.images).min() >= 0
+
+
 def test_der_adds_an_auxiliary_loss_and_then_scales_each_extractor():
     task = ThirdTask("der", **{"method.feature_adjustment": True})
     features, weight = task.of(task.model.features), array(task.model.classifier.weight)
     auxiliary = features[:, 64:] @ array(task.method.heads["aux"].weight).T
     assert task.losses("train")[0] == pytest.approx(ce(features @ weight.T, LABELS) + ce(auxiliary, [0, 2, 0, 1, 1, 0]))
     total, alpha = task.losses("balance")[0], array(task.model.alpha).repeat(32)
-    assert total == pytest.approx(ce(features * alpha @ array(task.model.classifier.weight).T / 5, LABELS))
+    assert total == pytest.approx(ce(features * alpha @ array(task.model.classifier.weight).T / 8, LABELS))
 
 
 @pytest.mark.parametrize(("name", "shares"), [("icarl", (1, 1)), ("wa", (1 / 3, 2 / 3)), ("bic", (1 / 3, 2 / 3))])

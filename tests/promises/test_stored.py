@@ -25,6 +25,7 @@ SIZE += ["train.epochs=2", "train.batch_size=8", "train.lr=0.02", "train.log_eve
 THREE_TASKS = [*SIZE, "protocol.classes=6", "protocol.memory=18"]
 TWO_TASKS = [*SIZE, "protocol.classes=4", "protocol.memory=12"]
 AS_RELEASED = ["train.min_steps=0", "train.frozen_precision=same", "train.classifier_views=0"]  # for a new run
+DER_AS_RELEASED = [*AS_RELEASED, "method.delta=5"]
 OF_THE_START = {"seconds", "cpu_seconds", "restarts", "code_hash", "versions", "hardware"}
 
 
@@ -189,7 +190,7 @@ def test_a_finished_run_of_every_method_opens_and_is_reused(release, tmp_path):
 def test_the_releases_examples_train_as_they_did(release, tmp_path, words):
     command = ["demo", *TWO_TASKS, *(word.format(release.root / "examples") for word in words)]
     release.cil(*command, "--out", tmp_path / "old")
-    today(*command, *AS_RELEASED, "--out", tmp_path / "new")
+    today(*command, *(DER_AS_RELEASED if "Centre" in words[0] else AS_RELEASED), "--out", tmp_path / "new")
     assert_same(tmp_path / "new", release, tmp_path / "old")
     assert_reused(tmp_path / "old", *command, "--out", tmp_path / "old")
 
@@ -259,6 +260,6 @@ def test_a_pack_is_reused_and_gives_the_same_run(release, photos, tmp_path, kind
 
     run = ["run", "demo", f"data.path={tmp_path / 'pack'}", *TWO_TASKS, "augment.crop=random", "--out"]
     release.cil(*run, tmp_path / "old")
-    today(*run, tmp_path / "new", *AS_RELEASED)
+    today(*run, tmp_path / "new", *DER_AS_RELEASED)
     assert_same(tmp_path / "new", release, tmp_path / "old")
     assert results_of(tmp_path / "new")["dataset"]["format"] == kind

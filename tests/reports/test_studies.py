@@ -69,9 +69,10 @@ def test_every_shipped_study_resolves():
     sizes = {name: len(load_study(name).runs()) for name in shipped_names("studies")}
     # Counted from the paper's tables: the cells of implemented methods, times three orders in Tables 2, 4 and 5.
     assert [sizes[f"table{number}"] for number in range(1, 14)] == [29, 111, 4, 9, 12, 7, 5, 3, 4, 3, 4, 2, 3]
-    assert (sizes["mini-evidence"], sizes["mini-view-bank"], sizes["pycil-split"]) == (15, 9, 39)
+    assert (sizes["mini-evidence"], sizes["mini-view-bank"], sizes["pycil-split"]) == (21, 9, 39)
     boards = [*load_study("mini-leaderboard").runs(), *load_study("mini-pretrained").runs()]
-    assert sorted(["der-fast", *(c.method.name for _, c, *_ in boards)]) == sorted(shipped_names("methods"))
+    unranked = ["tpcil", "l2p", "dualprompt", "coda-prompt"]
+    assert sorted([*unranked, *(c.method.name for _, c, *_ in boards)]) == sorted(shipped_names("methods"))
 
 
 @pytest.mark.parametrize(("name", "runs"), [("same-views", 9), ("same-views-imagenet", 3)])
@@ -81,6 +82,11 @@ def test_der_is_given_tagfexs_own_views(name, runs):
     assert [config.augment for config in configs] == [own] * runs
     views = {c.method.name: c.method.ce_views for c in configs if c.method.name != "tagfex"}
     assert views == {"der-two-view": 2, "der-contrastive": 2}
+
+
+def test_coda_prompt_is_tested_on_whole_images_as_in_pilot():
+    crops = {label: config.augment.test_crop for label, config, *_ in load_study("pretrained").runs()}
+    assert (crops["CODA-Prompt"], crops["L2P"]) == ("whole", "centre")
 
 
 def finished(preset, overrides=None, **changes):
