@@ -18,8 +18,8 @@ INTRODUCTION = """\
 
 <!-- scripts/write_keys.py writes this page from harness/config/schema.py. -->
 
-A default holds unless the preset or the method's recipe [sets the key](configuration.md). Keys marked † say where or how
-a run goes, and not what it computes, so you may change them when you continue a run.
+A default holds unless the preset or the method's recipe [sets the key](configuration.md). Keys marked † say where or
+how a run goes, and not what it computes, so you may change them when you continue a run.
 """
 
 

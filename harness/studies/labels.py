@@ -15,6 +15,7 @@ from urllib.parse import quote
 from pydantic import TypeAdapter
 
 from harness.config import Config, experiment_settings
+from harness.config.released import RENAMED
 from sharding.errors import InputError, RunError
 from sharding.files.atomic import make_folder
 from sharding.files.records import Record
@@ -53,7 +54,10 @@ class Listing:
 
 
 def digest(config: Config) -> str:
-    return hashlib.sha256(json.dumps(experiment_settings(config), sort_keys=True).encode()).hexdigest()[:16]
+    settings = experiment_settings(config)
+    if "released-recipes" in config.kept_rules:  # a release listed it under its method's name of that time
+        settings |= {"method.name": then for then, now in RENAMED.items() if now == config.method.name}
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _listing(study: str, entry: dict[str, Any]) -> Listing:

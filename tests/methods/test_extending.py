@@ -16,7 +16,7 @@ METHOD = f"method={ROOT}/examples/centre_loss.py:CentreLoss"
 
 
 def test_the_docs_show_the_examples_as_they_are():
-    for name in ("centre_loss.py", "anchored.py", "dark_replay.py"):
+    for name in ("centre_loss.py", "anchored.py", "narrow.py"):
         assert (ROOT / "examples" / name).read_text() in (ROOT / "docs/guides/own-method.md").read_text()
 
 

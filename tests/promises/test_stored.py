@@ -167,6 +167,23 @@ def test_the_second_releases_work_goes_on_without_int8_or_fixed_views(second_rel
     assert (built["reused_steps"], built["frozen_precision"]) == (results_of(whole)["steps"], "same")
 
 
+def test_a_releases_wa_keeps_its_label_and_goes_on_as_it_began(second_release, tmp_path):
+    (tmp_path / "study.yaml").write_text("presets: [demo]\nrows:\n  Aligned: {method: wa}\n")
+    keys = [*TWO_TASKS, "stages.first.epochs=2"]
+    sweep = ["sweep", tmp_path / "study.yaml", *keys, "--out", tmp_path / "sweep"]
+    second_release.cil(*sweep)
+    [whole] = [file.parent for file in tmp_path.glob("sweep/*/results.json")]
+    assert "| Aligned |" in today("report", tmp_path / "sweep", "--study", "study", "--print", "summary")
+    assert_reused(tmp_path / "sweep", *sweep)
+
+    command = ["demo", "method=wa", *keys, "--out", tmp_path / "stopped"]
+    assert second_release.call(probes.stop_after, 8, command) == 8
+    today(*command)
+    old, new = second_release.call(probes.outcome, whole), probes.outcome(tmp_path / "stopped")
+    torch.testing.assert_close(new["models"], old["models"], rtol=0, atol=0)
+    assert_reused(tmp_path / "stopped", *command)
+
+
 def test_a_finished_run_of_every_method_opens_and_is_reused(release, tmp_path):
     for method in release.call(probes.shipped, "methods"):
         [keys] = release.call(probes.settings, [("demo", {"method": method})])
