@@ -29,6 +29,7 @@ SMALL |= {"train.drop_last": False}
 # The others are left to `make test-system`.
 QUICK = ("der-contrastive", "icarl", "CentreLoss")
 EXAMPLES = Path(__file__).parents[2] / "examples"
+GIVE_SIMILARITIES = "icarl fecam acil simplecil ranpac aper fecam-pilot ease ease-contrastive".split()
 USERS_OWN = {
     f"{EXAMPLES}/centre_loss.py:CentreLoss": {"method.centre_weight": 0.5},
     f"{EXAMPLES}/anchored.py:Anchored": {"model.backbone": f"{EXAMPLES}/anchored.py:small_net"},
@@ -59,7 +60,8 @@ def check_saved_model(folder, config, results, scratch):
     Image.fromarray(whole[0, 3].numpy()).save(scratch / "one.png")
     [[(name, score)]] = predict(load_method(folder)[0], [scratch / "one.png"], 1, None)
     assert name == results["class_names"][logits[3].argmax()]
-    assert score == pytest.approx(logits[3].softmax(0).max().item(), abs=1e-4)
+    shown = logits[3] if config.method.name in GIVE_SIMILARITIES else logits[3].softmax(0)
+    assert score == pytest.approx(shown.max().item(), rel=1e-4, abs=1e-4)
 
     exported = torch.export.load(export_model(folder, scratch / "model.pt2")).module()
     torch.testing.assert_close(exported(images[:5].contiguous()), logits[:5], rtol=1e-3, atol=1e-3)

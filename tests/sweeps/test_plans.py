@@ -318,7 +318,7 @@ def test_a_sweep_that_chooses_holds_images_out_unless_it_names_its_split(write, 
 
 
 def test_a_sweep_that_a_release_began_ends_on_the_test_set_and_another_beside_it_does_not(write, tmp_path, tiny_run):
-    begun = trials(write(GRID), tmp_path / "out", TINY)[0]
+    begun = trials(write(GRID), tmp_path / "out", TINY | {"method.delta": 5})[0]  # the release's recipe
     stand_in(tiny_run, begun, [3, 2, 1], lacking=SECOND_RELEASE_LACKS)
     listed = trials(write(TUNING), tmp_path / "out", TINY)
     assert listed[0].folder == begun.folder
