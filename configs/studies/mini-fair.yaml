@@ -3,7 +3,6 @@ presets: [cifar100-mini]
 orders: [der-1, der-2, der-3]
 settings:
   protocol: {budget_mb: 6.5, budget_tflop: 2}
-  train: {precision: bf16}
 tune:
   trials: 3
   search:

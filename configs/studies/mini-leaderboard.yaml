@@ -2,7 +2,6 @@
 about: Every method that learns from scratch, under one protocol, at CPU scale
 presets: [cifar100-mini]
 orders: [der-1]
-settings: {train.precision: bf16}
 rows:
   finetune: {method: finetune}
   lwf: {method: lwf}
@@ -30,9 +29,8 @@ rows:
   der-two-view: {method: der-two-view}
   der-contrastive: {method: der-contrastive}
   der-fast: {method: der-fast}
-  # On a CPU, so small a transformer is slower in bf16.
-  dytox: {method: dytox, train.precision: fp32}
-  dytox-contrastive: {method: dytox-contrastive, train.precision: fp32}
+  dytox: {method: dytox}
+  dytox-contrastive: {method: dytox-contrastive}
   mcg: {method: mcg}
   mcg-contrastive: {method: mcg-contrastive}
   joint: {method: joint}

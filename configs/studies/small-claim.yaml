@@ -2,7 +2,7 @@ about: The paper's method against DER and its two-view control on all 100 classe
 presets: [cifar100-small]
 orders: [der-1, der-2, der-3]
 settings:
-  train: {epochs: 5, optimizer: muon, precision: bf16}
+  train: {epochs: 5, optimizer: muon}
   stages:
     balance: {epochs: 40}
 rows:
