@@ -10,15 +10,14 @@ from tests.reports.material import markdown_tables, printed
 PAGE, KEPT = ROOT / "docs/results.md", ROOT / "benchmarks/results"
 LINES = [line for _, text in blocks(PAGE) for line in text.replace("\\\n", "").splitlines()]
 REPORTS = [shlex.split(line)[1:] for line in LINES if line.startswith("cil report") and "--print" in line]
-NOT_KEPT = {"runs/pretrained", "runs/ease-lambdas"}  # so their tables cannot be checked
 
 
-def test_the_runs_of_every_other_table_are_kept():
-    assert {words[1] for words in REPORTS if not (KEPT / words[1]).is_dir()} == NOT_KEPT
-    assert len(REPORTS) == sum("--print" in line for line in LINES) > len(NOT_KEPT)
+def test_every_folder_of_kept_runs_has_a_table():
+    assert {words[1] for words in REPORTS} == {f"runs/{folder.name}" for folder in (KEPT / "runs").iterdir()}
+    assert len(REPORTS) == sum("--print" in line for line in LINES)
 
 
-@pytest.mark.parametrize("words", [words for words in REPORTS if words[1] not in NOT_KEPT], ids=" ".join)
+@pytest.mark.parametrize("words", REPORTS, ids=" ".join)
 def test_the_page_has_the_tables_that_its_commands_print(words, monkeypatch):
     monkeypatch.chdir(KEPT)
     tables = markdown_tables(printed(*words))
