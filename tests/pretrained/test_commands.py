@@ -30,10 +30,14 @@ def test_a_run_is_forecast_evaluated_and_analysed(method, tmp_path):
     recorded = json.loads((tmp_path / "run" / "results.json").read_text())
     assert json.loads(evaluation.read_text())["accuracy"] == pytest.approx(recorded["last"])
 
-    Image.effect_noise((28, 28), 60).save(tmp_path / "image.png")
+    Image.new("RGB", (28, 28), "white").save(tmp_path / "image.png")
     done = cil("predict", tmp_path / "run", tmp_path / "image.png", "--top=4")
-    total, gives_logits = sum(map(float, done.stdout.split("\t")[2::2])), method == "dualprompt"
-    assert (total == pytest.approx(1, abs=0.01), "no probabilities" not in done.stderr) == (gives_logits, gives_logits)
+    augment, gives_logits = recorded["settings"]["augment"], method == "dualprompt"
+    white = ((1 - torch.tensor(augment["mean"])) / torch.tensor(augment["std"])).view(1, 3, 1, 1)
+    scores = harness.load_model(tmp_path / "run")(white.expand(1, 3, 28, 28))[0]
+    expected = sorted((scores.softmax(0) if gives_logits else scores).tolist(), reverse=True)
+    assert [float(score) for score in done.stdout.split("\t")[2::2]] == pytest.approx(expected, abs=1e-3)
+    assert ("no probabilities" not in done.stderr) == gives_logits
 
 
 @pytest.mark.cuda
