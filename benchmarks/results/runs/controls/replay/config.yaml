@@ -24,7 +24,7 @@ augment:
   std: [0.2675, 0.2565, 0.2761]
 protocol: {dataset: cifar100, subset: der, order: der-1, classes: 20, base: null, increment: 4, tasks: null, shots: null,
   imbalance: null, memory: 200, memory_per_class: null, budget_mb: null, budget_tflop: null, exemplars: herding, memories: 1}
-model: {backbone: '/tmp/x/snap/benchmarks/dytox_network.py:OneToken', weights: null, lr_factor: 0.001, width: 16, blocks: 1,
+model: {backbone: 'benchmarks/dytox_network.py:OneToken', weights: null, lr_factor: 0.001, width: 16, blocks: 1,
   stem: cifar-strided, zero_init: true, batch_norm: global}
 method: {name: replay}
 train:
