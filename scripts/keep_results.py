@@ -10,7 +10,8 @@ from pathlib import Path
 
 import yaml
 
-KEPT = Path(__file__).parents[1] / "benchmarks" / "results" / "runs"
+ROOT = Path(__file__).resolve().parents[1]
+KEPT = ROOT / "benchmarks" / "results" / "runs"
 
 
 def keep(run: Path, target: Path) -> None:
@@ -23,8 +24,9 @@ def keep(run: Path, target: Path) -> None:
     if results.get("reused_from"):
         results["reused_from"] = Path(results["reused_from"]).name
     target.mkdir(parents=True, exist_ok=True)
-    (target / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False, default_flow_style=None, width=120))
-    (target / "results.json").write_text(json.dumps(results) + "\n")
+    settings = yaml.safe_dump(config, sort_keys=False, default_flow_style=None, width=120)
+    for name, text in ("config.yaml", settings), ("results.json", json.dumps(results) + "\n"):
+        (target / name).write_text(text.replace(f"{ROOT}/", ""))  # from the paths of own code
 
 
 def main() -> None:

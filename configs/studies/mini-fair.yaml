@@ -2,8 +2,7 @@ about: Six methods at equal memory and arithmetic, each with the best of three r
 presets: [cifar100-mini]
 orders: [der-1, der-2, der-3]
 settings:
-  protocol: {budget_mb: 2.2, budget_tflop: 0.5}
-  model: {width: 8}
+  protocol: {budget_mb: 6.5, budget_tflop: 2}
   train: {optimizer: muon}  # or der-fast alone would have it
 tune:
   trials: 3
