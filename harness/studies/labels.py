@@ -56,7 +56,9 @@ class Listing:
 def digest(config: Config) -> str:
     settings = experiment_settings(config)
     if "released-recipes" in config.kept_rules:  # a release listed it under its method's name of that time
-        settings |= {"method.name": then for then, now in RENAMED.items() if now == config.method.name}
+        released_names = {now: then for then, now in RENAMED.items()}
+        if config.method.name in released_names:
+            settings["method.name"] = released_names[config.method.name]
     return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:16]
 
 

@@ -29,7 +29,7 @@ SMALL |= {"train.drop_last": False}
 # The others are left to `make test-system`.
 QUICK = ("der-contrastive", "icarl", "CentreLoss")
 EXAMPLES = Path(__file__).parents[2] / "examples"
-GIVE_SIMILARITIES = "icarl fecam acil simplecil ranpac aper fecam-pilot ease ease-contrastive".split()
+GIVE_SIMILARITIES = ("icarl", "fecam", "acil", "simplecil", "ranpac", "aper", "fecam-pilot", "ease", "ease-contrastive")
 USERS_OWN = {
     f"{EXAMPLES}/centre_loss.py:CentreLoss": {"method.centre_weight": 0.5},
     f"{EXAMPLES}/anchored.py:Anchored": {"model.backbone": f"{EXAMPLES}/anchored.py:small_net"},
