@@ -277,9 +277,8 @@ class _PyCIL(_Translator):
     def translated(self, name: str, method: str) -> Settings:
         if name == method == "acil":
             self._lift_configuration()
-        settings = self._protocol(is_augmented=METHODS.get(name) == method in ("tagfex", "foster", "beef")) | {
-            "method.name": method
-        }
+        is_augmented = method == METHODS.get(name) and method in ("tagfex", "foster", "beef")
+        settings = self._protocol(is_augmented) | {"method.name": method}
         if not method.startswith("dytox"):
             settings |= self._backbone(settings["preset"], has_base="protocol.base" in settings)
         if method == METHODS.get(name):
