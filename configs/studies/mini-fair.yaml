@@ -2,7 +2,7 @@ about: Six methods at equal memory and arithmetic, each with the best of three r
 presets: [cifar100-mini]
 orders: [der-1, der-2, der-3]
 settings:
-  protocol: {budget_mb: 6.5, budget_tflop: 2}
+  protocol: {budget_mb: 6.5, budget_tflop: 4}
   train: {optimizer: muon}  # or der-fast alone would have it
 tune:
   trials: 3
