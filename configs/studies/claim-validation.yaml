@@ -4,7 +4,7 @@ orders: [der-1]
 settings:
   data: {train_per_class: 200, validation_per_class: 100}
   protocol: {classes: 30, memory: 600}
-  train: {epochs: 8, optimizer: muon, precision: bf16}
+  train: {epochs: 8, optimizer: muon}
   stages:
     balance: {epochs: 40, batch_size: 64}
 rows:

@@ -6,7 +6,7 @@ settings:
   method: {name: der}
   data: {train_per_class: 250, validation_per_class: 100}
   protocol: {classes: 40, memory: 800}
-  train: {epochs: 8, optimizer: muon, precision: bf16}
+  train: {epochs: 8, optimizer: muon}
 rows:
   delta 5: {method.delta: 5}
   delta 5, F.A.: {method.delta: 5, method.feature_adjustment: true}
