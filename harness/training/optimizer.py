@@ -10,11 +10,11 @@ import math
 import os
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from types import ModuleType, SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -26,6 +26,7 @@ from harness.config.plugins import failing_line, load_object
 from harness.errors import RunError
 from harness.methods import Losses
 from harness.training.distributed import Runtime
+from harness.training.gradients import GradientExchange
 from sharding.errors import InputError
 
 OptimizerState = dict[str, Tensor]  # "<parameter name>/<kind>" at full size, and scalars: the same at any ZeRO stage
@@ -39,7 +40,6 @@ MOMENTS = {
 NEWTON_SCHULZ, NEWTON_SCHULZ_STEPS = (3.4445, -4.7750, 2.0315), 3
 MUON_OVER_SGD = 0.5  # the ratio of rates that suits both
 ADAM_UPDATE_RMS = 0.2  # Liu et al., 2025, "Muon is Scalable for LLM Training"
-EARLY_BUCKET_BYTES = 8 << 20  # gradients that leave during the backward pass wait until they are this many
 ZERO_BUCKET = 1 << 24  # elements; DeepSpeed's default allocates 2 GB
 OVERLAPPED_ZERO_BUCKET = 1 << 22  # a ResNet-18 must fill several, or none could leave before the backward pass ends
 FIRST_SCALE, LEAST_SCALE, STEPS_TO_DOUBLE = 2.0**14, 2.0**-4, 2000
@@ -240,78 +240,6 @@ def load_own_state(optimizer: Optimizer, state: OptimizerState) -> None:
         for kind, value in slots.items():
             if isinstance(value, Tensor) and value.dim() == 4 and value.shape == parameter.shape:
                 slots[kind] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
-
-
-class _Bucket:
-    """Some parameters' gradients in one flat tensor, each laid out as its parameter is."""
-
-    def __init__(self, parameters: Sequence[nn.Parameter]) -> None:
-        self.parameters, sizes = parameters, [parameter.numel() for parameter in parameters]
-        self.flat = parameters[0].new_empty(sum(sizes))
-        self.views = [
-            part.as_strided(parameter.shape, torch.empty_like(parameter, device="meta").stride())
-            for part, parameter in zip(self.flat.split(sizes), parameters, strict=True)
-        ]
-
-    @torch.no_grad()
-    def send(self, group: dist.ProcessGroup | None) -> dist.Work:
-        torch._foreach_copy_(self.views, [cast(Tensor, parameter.grad) for parameter in self.parameters])
-        for parameter, view in zip(self.parameters, self.views, strict=True):
-            parameter.grad = view
-        return dist.all_reduce(self.flat, group=group, async_op=True)
-
-
-class GradientExchange:
-    """Averages the gradients over the ranks while other work goes on. Without ZeRO, DeepSpeed could only wait for that.
-
-    They leave in one message after the backward pass. On a CPU, where nothing runs beside that pass, `early` ones
-    leave in buckets during it. Those take the hosts' gloo group, so that BatchNorm's sums do not queue behind them.
-    """
-
-    def __init__(self, parameters: Sequence[nn.Parameter], runtime: Runtime, early: bool) -> None:
-        self.parameters, self.early, self.ranks = parameters, early, runtime.world_size
-        self.group = runtime.host_group if early else None
-        self.sent: list[dist.Work] = []
-        parts: list[list[nn.Parameter]] = []
-        for parameter in reversed(parameters if self.ranks > 1 else []):  # about the order of a backward pass
-            is_full = early and parts and sum(own.nbytes for own in parts[-1]) >= EARLY_BUCKET_BYTES
-            if not parts or is_full or parameter.dtype != parts[-1][0].dtype:
-                parts.append([])
-            parts[-1].append(parameter)
-        self.buckets = [_Bucket(part) for part in parts]
-
-    @contextmanager
-    def sending(self) -> Iterator[None]:
-        """Around a backward pass. Every rank sends the same buckets in the same order, whatever its pass reached."""
-        awaited = [set(bucket.parameters) for bucket in self.buckets if self.early]
-        self.sent = []
-
-        def arrived(index: int, parameter: nn.Parameter) -> None:
-            if index < len(self.sent):
-                raise RunError(
-                    "A gradient grew after it was sent to the other ranks, as with checkpoint(use_reentrant=True). "
-                    "Set engine.overlap=false."
-                )
-            awaited[index].discard(parameter)
-            while len(self.sent) < len(self.buckets) and not awaited[len(self.sent)]:
-                self.sent.append(self.buckets[len(self.sent)].send(self.group))
-
-        with ExitStack() as hooks:
-            for index, parameters in enumerate(awaited):
-                for parameter in parameters:
-                    hooks.enter_context(parameter.register_post_accumulate_grad_hook(functools.partial(arrived, index)))
-            yield
-        for parameter in self.parameters:
-            if parameter.grad is None:  # so that one that the loss did not reach decays alike on any number of ranks
-                parameter.grad = torch.zeros_like(parameter)
-        self.sent += [bucket.send(self.group) for bucket in self.buckets[len(self.sent) :]]
-
-    def finish(self) -> None:
-        """After this, each parameter's gradient is the mean. On a GPU only the stream waits, and not the host."""
-        for bucket, work in zip(self.buckets, self.sent, strict=False):
-            work.wait()
-            bucket.flat.mul_(1 / self.ranks)
-        self.sent = []
 
 
 @functools.cache

@@ -15,7 +15,7 @@ from harness.config import load_config
 from harness.errors import RunError
 from harness.experiment import progress
 from harness.storage.folder import read_metrics
-from harness.training import optimizer
+from harness.training import gradients
 from harness.training.distributed import start_runtime
 from harness.training.executor import Executor
 from sharding.collectives import rank
@@ -28,7 +28,7 @@ BRIEF |= {"train.batch_size": 17, "train.warmup": 1, "stages.balance.epochs": 2,
 
 
 def in_small_buckets(function, *args):
-    optimizer.EARLY_BUCKET_BYTES = 4096
+    gradients.EARLY_BUCKET_BYTES = 4096
     return function(*args)
 
 
@@ -83,7 +83,7 @@ def test_a_parameter_that_one_rank_does_not_reach_gets_the_mean_and_one_reached_
     def exchange():
         runtime = start_runtime(load_config("demo", TINY))
         first, second = (nn.Parameter(torch.ones(2048)) for _ in range(2))
-        exchange = optimizer.GradientExchange([first, second], runtime, early=True)
+        exchange = gradients.GradientExchange([first, second], runtime, early=True)
         with exchange.sending():
             (first * 3 + second * 5 if rank() else first).sum().backward()
         exchange.finish()
