@@ -78,9 +78,10 @@ def steps_within(budget: float, stages: Sequence[tuple[Stage, StagePrice]]) -> l
 
 
 def memory_price(method: Method, exemplars: int, stored: Stored) -> dict[str, float]:
-    """What the method carries into the next task: in full, and by MEMO's count of backbones and images alone."""
+    """What the method holds between tasks: in full, and by MEMO's count of backbones and images alone."""
     images = exemplars * image_bytes(method.config)
-    state = sum(tensor.nbytes for tensor in {*method.kept_state().values(), *stored.values()})
+    scored = method.model.state_dict(keep_vars=True)  # it makes the predictions, even if no later task needs it
+    state = sum(tensor.nbytes for tensor in {*scored.values(), *method.kept_state().values(), *stored.values()})
     return {
         "exemplars": exemplars,
         "memory_mb": (state + images) / MB,

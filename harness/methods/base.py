@@ -84,7 +84,7 @@ class Method(nn.Module):
         return {}
 
     def kept_state(self) -> dict[str, Tensor]:
-        """The part of its state that it must keep between tasks."""
+        """The part of its state that the next task needs."""
         discarded = tuple(f"{name}." for name in self.discards)
         return {key: own for key, own in self.state_dict(keep_vars=True).items() if not f"{key}.".startswith(discarded)}
 

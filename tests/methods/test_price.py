@@ -73,6 +73,16 @@ def test_memory_counts_what_is_kept_and_not_the_teacher(tmp_path):
     assert results["memory_mb_backbones"] * 2**20 == sum(own.nbytes for own in model.newest.parameters()) + images
 
 
+@pytest.mark.parametrize("method", ["foster", "beef-compress"])
+def test_memory_counts_the_scored_model_beside_a_compressed_one(method, tmp_path):
+    [results] = on_ranks(1, unobserved, harness.run, "demo", tmp_path, BRIEF | {"method": method})
+    model, images = harness.load_model(tmp_path), 8 * 3 * 28 * 28
+    scored, extractor = (sum(own.nbytes for own in part.state_dict().values()) for part in (model, model.newest))
+    student = extractor + 4 * (model.dim + 1) * len(model.class_names)
+    assert results["memory_mb"] * 2**20 == scored + student + images
+    assert results["memory_mb_backbones"] * 2**20 == sum(own.nbytes for own in model.newest.parameters()) + images
+
+
 def test_ders_budget_buys_the_published_numbers_of_exemplars():
     budget = (10 * 463_504 * 4 + 2000 * 3072) / 2**20
     keys = {"model.backbone": "resnet32", "protocol.budget_mb": budget}
