@@ -19,7 +19,7 @@ MOST_CURVES = 48
 MOST_CELLS = 100  # on a side of a confusion matrix. Beyond that, neighbouring classes share a cell.
 SHARES = "Percent of each row"
 LOSS_POINTS = 400
-NOT_LOSSES = ("task", "stage", "step", "lr", "images_per_second", "seconds_left", "data_wait", "cfc_old_share")
+NOT_LOSSES = ("task", "stage", "step", "lr", "images_per_second", "seconds_left", "data_wait")
 TIME_UNITS = (("Hours", 3600, 7200), ("Minutes", 60, 300), ("Seconds", 1, 0))  # name, seconds, used above this total
 LAMBDAS = ("method.lambda1", "method.lambda2")
 Values = Callable[[Run], Sequence[float | None] | None]  # one for each task so far
@@ -128,7 +128,7 @@ def losses(run: Run) -> Iterator[Chart]:
     points: dict[str, list[tuple[float, float]]] = {}
     for _, members in groupby(lines, lambda line: (line["task"], line["stage"])):
         stage = list(members)
-        for name in (name for name in stage[0] if name not in NOT_LOSSES):
+        for name in (name for name in stage[0] if name not in NOT_LOSSES and not name.startswith("logged/")):
             pairs = np.array([(line["step"], line[name]) for line in stage if name in line], dtype=float)
             means = [tuple(pairs[start : start + window].mean(0)) for start in range(0, len(pairs), window)]
             points.setdefault(name, []).extend([*means, (means[-1][0], math.nan)])  # no line joins two stages

@@ -102,7 +102,8 @@ class StageTrainer:
                 step, line = steps_before + self.done, None
                 watch.record(step, outcome.losses["loss"], outcome.finite)
                 if step % self.config.train.log_every == 0 or self.done == plan.steps:
-                    values = watch.read(step, outcome.batch.logged | outcome.losses)
+                    logged = {f"logged/{name}": value for name, value in outcome.batch.logged.items()}
+                    values = watch.read(step, outcome.losses | logged)
                     line = {"stage": stage.name, "step": step, **values, "lr": lr}
                     line["data_wait"] = self.data_wait.share()
                 if self.done == plan.steps:

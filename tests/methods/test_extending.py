@@ -6,10 +6,13 @@ from pathlib import Path
 import pytest
 import torch
 
+import harness
 from harness.methods import Batch
+from harness.report import figures
+from harness.report.runs import find_runs
 from sharding.randomness import derive
 from tests.methods.test_formulas import LABELS, ROWS, ThirdTask, array, ce
-from tests.support import TINY, cil, logged, words
+from tests.support import TINY, cil, logged, on_ranks, unobserved, words
 
 ROOT = Path(__file__).parents[2]
 METHOD = f"method={ROOT}/examples/centre_loss.py:CentreLoss"
@@ -41,6 +44,22 @@ def test_its_key_can_be_swept_and_weighs_its_loss(tmp_path):
     lines = [logged(log.parent)[0] for log in (tmp_path / "out").glob("*/metrics.jsonl")]
     weights = [(line["loss"] - line["ce"] - 0.9 * line["cec"]) / line["centre"] for line in lines]
     assert sorted(weights) == pytest.approx([0.25, 2], abs=1e-4)
+
+
+def test_a_logged_value_is_no_loss_whatever_its_name(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from harness.methods.replay import Replay\n"
+        "class Mine(Replay):\n"
+        "    def losses(self, batch):\n"
+        "        batch.logged |= {name: batch.images.new_tensor(7) for name in ('ce', 'step', 'spread')}\n"
+        "        return super().losses(batch)\n"
+    )
+    settings = TINY | {"method": f"{tmp_path}/mine.py:Mine", "protocol.classes": 2}
+    on_ranks(1, unobserved, harness.run, "demo", tmp_path / "run", settings)
+    line = logged(tmp_path / "run")[0]
+    assert (line["logged/ce"], line["logged/spread"], line["step"], line["ce"]) == (7, 7, 1, line["loss"])
+    [chart] = figures.losses(*find_runs([tmp_path / "run"]))
+    assert [series.label for series in chart.series] == ["weighted total", "ce"]
 
 
 def test_an_edit_to_its_file_is_refused_when_the_run_is_started_again(tmp_path):
