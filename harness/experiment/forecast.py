@@ -154,7 +154,10 @@ def forecast(config: Config, benchmark: Benchmark, costs: Costs | None = None) -
 
 
 def _fitted_lengths(config: Config, usual: Forecast) -> dict[Position, int]:
-    """Each stage's steps, so that every task spends an equal share of `protocol.budget_tflop`."""
+    """Each stage's steps, so that every task spends an equal share of `protocol.budget_tflop`.
+
+    A classifier on looked-up features keeps its length. Fewer steps would save next to nothing, and underfit it.
+    """
     budget, tasks = config.protocol.budget_tflop or 0, len(usual.outline)
     lengths: dict[Position, int] = {}
     if usual.tflop is None:
@@ -164,12 +167,17 @@ def _fitted_lengths(config: Config, usual: Forecast) -> dict[Position, int]:
         )
     for task in range(tasks):
         stages = {at: (stage, price) for at, (stage, price) in usual.prices.items() if price and at[0] == task}
-        features = sum(flops for at, flops in usual.feature_flops.items() if at[0] == task)
-        if (steps := steps_within(budget * 1e12 / tasks - features, list(stages.values()))) is None:
-            least = features + sum(price.flops(stage.in_steps(1)) for stage, price in stages.values())
+        fixed = sum(flops for at, flops in usual.feature_flops.items() if at[0] == task)
+        for at, (stage, price) in list(stages.items()):
+            if stage.classifier_only and stage.view_bank:
+                lengths[at] = stage.plan(0).steps
+                fixed += price.flops(stage)
+                del stages[at]
+        if (steps := steps_within(budget * 1e12 / tasks - fixed, list(stages.values()))) is None:
+            least = fixed + sum(price.flops(stage.in_steps(1)) for stage, price in stages.values())
             raise InputError(
                 f"protocol.budget_tflop={budget:g} is shared equally by {tasks} tasks, and task {task + 1} needs "
-                f"{least / 1e12:.3g} TFLOP even with one step in each stage. Raise it."
+                f"{least / 1e12:.3g} TFLOP even with the fewest steps. Raise it."
             )
         lengths |= dict(zip(stages, steps, strict=True))
     return lengths
@@ -224,7 +232,8 @@ def _walk(config: Config, benchmark: Benchmark, costs: Costs | None, lengths: di
 
 def _without_modules(stage: Stage) -> Stage:
     """Enough of it for its plan, so that a forecast does not keep its copy of the network alive."""
-    return Stage(stage.name, stage.samples, (), vars, stage.schedule, stage.views, view_bank=stage.view_bank)
+    bare = Stage(stage.name, stage.samples, (), vars, stage.schedule, stage.views)
+    return replace(bare, view_bank=stage.view_bank, classifier_only=stage.classifier_only)
 
 
 @torch.no_grad()

@@ -137,4 +137,16 @@ def test_each_task_spends_its_share_of_the_arithmetic_also_after_a_stop(tmp_path
         largest_step = max(price.flops(stage.in_steps(1)) for stage, price in stages)
         assert 0 <= budget * 1e12 / 2 - spent < largest_step
     done = cil("demo", *words(settings | {"protocol.budget_tflop": 1e-6}), "--dry-run")
-    assert (done.returncode, "even with one step in each stage" in done.stderr) == (2, True)
+    assert (done.returncode, "even with the fewest steps" in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(("views", "keeps_length"), [(2, True), (0, False)])
+def test_a_budget_shortens_a_classifiers_stage_only_if_its_steps_run_the_extractors(views, keeps_length):
+    config = load_config("demo", BRIEF | {"train.epochs": 40, "train.min_steps": 60, "train.classifier_views": views})
+    benchmark = checked_benchmark(config)
+    usual = forecast(config, benchmark)
+    halved = forecast(config.changed("protocol", budget_tflop=usual.tflop / 2), benchmark)
+    (*_, train, balance), (*_, short_train, short_balance) = usual.stages, halved.stages
+    assert (balance.name, short_balance.steps == balance.steps) == ("balance", keeps_length)
+    assert short_train.steps < train.steps / 2
+    assert halved.tflop == pytest.approx(usual.tflop / 2, rel=0.05) and halved.tflop <= usual.tflop / 2
