@@ -1,0 +1,67 @@
+format: 1
+kept_rules: []
+preset: cifar100-mini
+seed: 1993
+data: {path: null, download: false, train_per_class: null, test_per_class: null, validation_per_class: 0, test_fraction: null,
+  layout: null, test_split: null, image_column: null, label_column: null, value_range: null, image_size: 32, jpeg: exact,
+  workers: null, cache_dir: null, cache_gb: 200.0, feature_cache_gb: 10.0}
+augment:
+  crop: pad
+  smallest_crop: 0.08
+  padding: 4
+  flip: true
+  brightness: 0.24705882
+  contrast: 0.0
+  saturation: 0.0
+  randaugment: false
+  autoaugment: none
+  cutout: 0
+  supcon: false
+  test_crop: whole
+  test_share: 0.875
+  interpolation: bilinear
+  mean: [0.5071, 0.4867, 0.4408]
+  std: [0.2675, 0.2565, 0.2761]
+protocol: {dataset: cifar100, subset: der, order: der-1, classes: 20, base: null, increment: 4, tasks: null, shots: null,
+  imbalance: null, memory: 200, memory_per_class: null, budget_mb: null, budget_tflop: null, exemplars: herding, memories: 1}
+model: {backbone: resnet, weights: null, lr_factor: 0.001, width: 16, blocks: 1, stem: cifar-strided, zero_init: false, batch_norm: global}
+method: {name: 'benchmarks/clamped_memo.py:ClampedMEMO', aux: true, lambda1: 0.0, lambda2: 0.0, temperature: 0.1,
+  ce_views: 1, aux_weight: 1.0, train_trunk: true, align: true}
+train:
+  epochs: 20
+  steps: null
+  batch_size: 64
+  drop_last: false
+  optimizer: sgd
+  lr: 0.1
+  momentum: 0.9
+  nesterov: false
+  weight_decay: 0.0002
+  muon_rest: sgd
+  muon_factor: 1.0
+  muon_momentum: 0.8
+  muon_weight_decay: 0.05
+  label_smoothing: 0.0
+  clip: 0.0
+  warmup: 0.0
+  warmup_from: null
+  decay: cosine
+  milestones: []
+  milestone_factor: 0.1
+  final_lr: 0.0
+  precision: auto
+  log_every: 20
+  min_steps: 0
+  short_stages: []
+  short_lr: 0.0
+  frozen_precision: auto
+  classifier_views: auto
+stages:
+  first:
+    epochs: 20
+    weight_decay: 0.0005
+    milestones: []
+engine: {zero_stage: 0, device: auto, tuned: true, compile: null, cuda_graphs: null, capture_collectives: false, frozen: loop,
+  overlap: true, recompute: false, bank_dir: null, timeout_seconds: 600.0}
+checkpoint: {every_seconds: 300.0, accept_edits: false}
+wandb: {mode: 'off', project: cil-harness, entity: null, group: null, name: null}
