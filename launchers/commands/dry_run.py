@@ -59,7 +59,7 @@ def _print_memory(costs: Costs, ranks: int) -> None:
     stage = costs.largest_stage(ranks)
     where = "on one GPU" if ranks == 1 else f"on each of {ranks} GPUs"
     gigabytes = stage.peak(ranks) / 1e9
-    print(f"Memory peaks at about {gigabytes:.1f} GB {where}, in stage {stage.name} of task {stage.task + 1}.")
+    print(f"Memory peaks at about {gigabytes:.2f} GB {where}, in stage {stage.name} of task {stage.task + 1}.")
 
 
 def _print_time(costs: Costs, tflop: float) -> None:
