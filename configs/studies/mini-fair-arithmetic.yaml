@@ -5,7 +5,7 @@ settings:
   protocol: {budget_mb: 6.5}
   train: {optimizer: muon}
 over:
-  protocol.budget_tflop: [1, 2, 4, 8]
+  protocol.budget_tflop: [2, 4, 8]
 rows:
   replay: {method: replay, train.lr: 0.1}
   icarl: {method: icarl, train.lr: 0.1}
