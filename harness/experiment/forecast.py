@@ -89,6 +89,18 @@ class Forecast:
             )
         return stage.in_steps(self.lengths[at])
 
+    def starved(self) -> list[str]:
+        """A warning if the budget leaves a stage less than an epoch. It names the one that is left the least."""
+        plans = {at: self.prices[at][0].plan(0) for at in self.lengths}
+        epochs = {at: plan.steps / plan.steps_per_epoch for at, plan in plans.items()}
+        if min(epochs.values(), default=1) >= 1:
+            return []
+        at = min(epochs, key=lambda own: epochs[own])
+        return [
+            f"protocol.budget_tflop leaves stage {self.prices[at][0].name!r} of task {at[0] + 1} only "
+            f"{plans[at].steps:,} of the {plans[at].steps_per_epoch:,} steps of one epoch, so it misses some images."
+        ]
+
     @property
     def steps(self) -> int:
         return sum(stage.steps for stage in self.stages)

@@ -98,6 +98,7 @@ class Experiment:
             for notice in [*notices(self.config, self.benchmark), *budget_notices(self.config, self.benchmark)]:
                 self.meter.say(notice)
         self._warn([*doubts(self.config, self.benchmark), *stranded_milestones(self.config)])
+        self._warn(self.meter.forecast.starved())
         self.record["restarts"] = previous["restarts"] + self.is_restart if previous else int(entry is not None)
         if previous:
             self._carry_over(previous)

@@ -31,7 +31,7 @@ def print_forecast(source: str, words: list[str], ranks: int, start_from: Path |
     if config.data.path:
         print(f"{sum(map(len, benchmark.train)):,} training images. Scored on {scored_on(config, benchmark)}.")
     print_notices(config, benchmark)
-    for notice in budget_notices(config, benchmark):
+    for notice in [*budget_notices(config, benchmark), *expected.starved()]:
         print(notice)
     rows = []
     for stage in expected.stages:

@@ -150,3 +150,19 @@ def test_a_budget_shortens_a_classifiers_stage_only_if_its_steps_run_the_extract
     assert (balance.name, short_balance.steps == balance.steps) == ("balance", keeps_length)
     assert short_train.steps < train.steps / 2
     assert halved.tflop == pytest.approx(usual.tflop / 2, rel=0.05) and halved.tflop <= usual.tflop / 2
+
+
+def test_a_run_warns_if_its_budget_leaves_a_stage_less_than_an_epoch(tmp_path):
+    settings = BRIEF | {"method": "replay", "train.epochs": 1, "train.batch_size": 2}
+    config = load_config("demo", settings)
+    benchmark = checked_benchmark(config)
+    usual = forecast(config, benchmark)
+    assert (
+        usual.starved() == forecast(config.changed("protocol", budget_tflop=2 * usual.tflop), benchmark).starved() == []
+    )
+
+    settings["protocol.budget_tflop"] = usual.tflop / 2
+    [results] = on_ranks(1, unobserved, harness.run, "demo", tmp_path, settings)
+    steps = sum(line["task"] == 1 for line in logged(tmp_path))
+    assert f"of task 2 only {steps} of the {usual.stages[-1].steps} steps" in results["warnings"][0]
+    assert results["warnings"][0] in cil("demo", *words(settings), "--dry-run").stdout
