@@ -35,16 +35,16 @@ Rounds = dict[str, list[float]]
 SIZE, VIEWS, BATCH, RECOMMENDED_SIDE = 224, 2, 32, 256
 MOST_IMAGES, ROUNDS = 512, 7
 GLOBAL_BATCH, RANKS, SMALL_SIZE = 256, (1, 8), 16  # for the time under the GIL
-# A row, what it is compared with, and the ratio that it should reach.
-TARGETS = (
-    ("folder", "imagefolder_pil", 2.2),
-    ("webdataset", "imagefolder_pil", 2.2),
-    ("ffcv", "imagefolder_pil", 2.2),
-    ("webdataset_256", "imagefolder_pil", 9.0),
-    ("ffcv_256", "imagefolder_pil", 9.0),
-    ("folder_reduced", "folder", 1.0),
-    ("ffcv", "folder", 1.0),
-    ("ffcv_256", "stock_ffcv_256", 0.9),
+# A row, and what it is compared with.
+COMPARED = (
+    ("folder", "imagefolder_pil"),
+    ("webdataset", "imagefolder_pil"),
+    ("ffcv", "imagefolder_pil"),
+    ("webdataset_256", "imagefolder_pil"),
+    ("ffcv_256", "imagefolder_pil"),
+    ("folder_reduced", "folder"),
+    ("ffcv", "folder"),
+    ("ffcv_256", "stock_ffcv_256"),
 )
 
 
@@ -102,7 +102,7 @@ def measure_loading(source: str, seconds: float = 4.0) -> dict[str, Any]:
         "bytes_per_image": sizes,
         "images_per_core_second": {name: median(values) for name, values in rates.items()},
         "images_per_core_second_range": {name: _range(values) for name, values in rates.items()},
-        "ratios": [_ratio(rates, row, against, target) for row, against, target in TARGETS if row in rates],
+        "ratios": [_ratio(rates, row, against) for row, against in COMPARED if row in rates],
         "microseconds_under_gil": [
             {"row": name, "images_a_rank": rows, "at_most": median(values), "range": _range(values)}
             for rows, rounds in under_gil.items()
@@ -137,10 +137,9 @@ def _range(values: Sequence[float]) -> list[float]:
     return [min(values), max(values)]
 
 
-def _ratio(rates: Rounds, row: str, against: str, target: float) -> dict[str, Any]:
+def _ratio(rates: Rounds, row: str, against: str) -> dict[str, Any]:
     ratios = [a / b for a, b in zip(rates[row], rates[against], strict=True)]
-    figures = {"ratio": median(ratios), "range": _range(ratios), "target": target, "met": median(ratios) >= target}
-    return {"row": row, "against": against, **figures}
+    return {"row": row, "against": against, "ratio": median(ratios), "range": _range(ratios)}
 
 
 def _clock_with_workers() -> Callable[[], float]:

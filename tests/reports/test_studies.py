@@ -2,8 +2,10 @@ import time
 
 import pytest
 
+from harness.benchmark.data import planned_benchmark
 from harness.config import load_config
 from harness.config.files import shipped_names
+from harness.experiment.forecast import forecast
 from harness.studies.published import der_curve, published_figures
 from harness.studies.study import is_study, load_study
 from launchers.summaries import print_results
@@ -172,3 +174,12 @@ def test_the_closing_table_shows_published_figures(capsys, tmp_path):
     assert "75.36 ± 0.36" in printed and "* The published figure is a mean over 3" in printed
     print_results(*finished("cifar100-mini"), tmp_path)
     assert "published" not in capsys.readouterr().out.replace(str(tmp_path), "")
+
+
+@pytest.mark.parametrize(("name", "tightest"), [("mini-fair-arithmetic", min), ("mini-fair-memory", max)])
+def test_every_row_of_a_fair_study_can_meet_its_tightest_budget(name, tightest):
+    study = load_study(name)
+    [(key, values)] = study.over.items()
+    for _, config, *_ in study.runs({key: tightest(values)}):
+        budget = config.protocol.budget_tflop
+        assert forecast(config, planned_benchmark(config)).tflop == pytest.approx(budget, rel=0.02)
