@@ -199,7 +199,8 @@ def _study_labels(
     for namesakes in grouped(groups, names.__getitem__):
         details = labels(namesakes, chosen, elsewhere)
         if len(set(details)) > 1:
-            names |= {group: f"{names[group]} ({own})" for group, own in zip(namesakes, details, strict=True)}
+            for group, own in zip(namesakes, details, strict=True):
+                names[group] += f" ({own.removeprefix(f'{names[group]}, ')})"  # the label may be the method's name
     parts = _differing_parts([group.first for group in groups])
     for group in groups:
         details = [setting(group.first, part) for part in parts[group.first] if part not in elsewhere]

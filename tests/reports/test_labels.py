@@ -77,6 +77,13 @@ def test_two_experiments_with_one_label_are_told_apart(out, sweep):
     ]
 
 
+def test_a_label_that_is_its_methods_name_does_not_say_it_twice(out, sweep):
+    invent_run(out / "small", [30.0], {"method": "der", "seed": 1, "protocol.memory": 40})
+    sweep("ablation", ABLATION.replace("Plain DER", "der"))
+    sweep("ablation", ABLATION.replace("Plain DER", "der"), "protocol.memory=40", "--count=1")
+    assert names(parts(out)["summary"])[1:] == ["der (protocol.memory=200)", "der (protocol.memory=40)"]
+
+
 def test_a_renamed_row_loses_its_old_label(out, sweep):
     sweep("ablation", ABLATION.replace("Plain DER", "Baseline"))
     assert names(parts(out)["summary"]) == ["<b>Ours & more", "Baseline"]
